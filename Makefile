@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: test demo lint export
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
+	$(BIN)/pytest -n 2 -q
+
+demo: $(READY)
+	$(BIN)/ftnb demo
+
+lint: $(READY)
+	$(BIN)/python scripts/check_export.py
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+export: $(READY)
+	$(BIN)/ruff format nbs
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+$(READY): settings.ini constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftnb needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

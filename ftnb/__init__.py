@@ -1,0 +1,35 @@
+"""Fine-tune language models from a notebook cell or the command line. These names are the whole public API."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import ftnb` needs no torch.
+_HOMES = {
+    "ChatFormatter": "data._chat",
+    "Config": "config._config",
+    "InputError": "_errors",
+    "MemoryMonitor": "monitor._memory",
+    "PackingCollator": "data._collate",
+    "PaddingCollator": "data._collate",
+    "ProgressMonitor": "monitor._progress",
+    "Run": "api._run",
+    "check": "api._check",
+    "train": "api._train",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from ftnb._errors import InputError as InputError
+    from ftnb.config._config import Config as Config
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ftnb' has no attribute {name!r}")
+    return getattr(_import_module(f"ftnb.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
