@@ -1,0 +1,68 @@
+"""The reference for every fast path: stock transformers and peft, one example at a time."""
+
+import numpy as np
+import torch
+
+from ftnb.config._learning import LoraSettings
+from ftnb.data._examples import Example
+from ftnb.engine._batches import trained_tokens
+from ftnb.engine._learner import accumulate
+from ftnb.models._adapters import add_adapters
+
+
+def examples_of(lengths, prefix=0, seed=0):
+    """Random examples that begin alike. Some have labels inside that prefix, and some only at their very end."""
+    random = np.random.default_rng(seed)
+    start = random.integers(3, 259, prefix)
+    examples = []
+    for index, length in enumerate(lengths):
+        ids = np.r_[start, random.integers(3, 259, length)].astype(np.int32)
+        untrained = [len(ids) // 2, 0, len(ids) - 1, prefix][index % 4]
+        examples.append(Example(ids, np.where(np.arange(len(ids)) < untrained, -100, ids)))
+    return examples
+
+
+def stirred(model):
+    """A fresh adapter's B is zero, which would make every gradient of A zero, right or wrong."""
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05, generator=generator)
+    return model
+
+
+def adapted(model, **lora):
+    return stirred(add_adapters(model, LoraSettings(r=4, alpha=8, **lora)))
+
+
+def take_gradients(model):
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def stock_step(model, examples):
+    total, loss = trained_tokens(examples), 0.0
+    for example in examples:
+        ids, labels = (torch.tensor(values, dtype=torch.long)[None] for values in (example.ids, example.labels))
+        share = model(input_ids=ids, labels=labels, use_cache=False).loss * trained_tokens([example]) / total
+        share.backward()
+        loss += share.item()
+    return loss, take_gradients(model)
+
+
+def our_step(model, scorer, examples, fit):
+    total = trained_tokens(examples)
+    sums, _ = accumulate(scorer, examples, fit, 1 / total)
+    return sums[0].item() / total, take_gradients(model)
+
+
+def assert_same_step(ours, stock, tolerance=1e-4):
+    (loss, gradients), (expected_loss, expected) = ours, stock
+    assert abs(loss - expected_loss) < tolerance * expected_loss
+    assert gradients.keys() == expected.keys()
+    whole = torch.nn.utils.get_total_norm(list(expected.values()))
+    assert whole > 0
+    for name, gradient in expected.items():
+        # Some gradients are zero but for rounding, such as that of a key's bias.
+        assert (gradients[name] - gradient).norm() < tolerance * max(gradient.norm(), 1e-3 * whole), name

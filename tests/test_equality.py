@@ -1,0 +1,267 @@
+"""How a run fits never changes what it learns."""
+
+import copy
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stock import adapted, assert_same_step, examples_of, our_step, stirred, stock_step, take_gradients
+from transformers import modeling_flash_attention_utils
+
+from ftnb import Config
+from ftnb._hub import model_config
+from ftnb.engine._fit import Fit
+from ftnb.engine._probe import choose_route
+from ftnb.engine._scorer import PLAIN, Route, Scorer
+from ftnb.engine._split import Part
+from ftnb.models._load import DTYPES, load_model
+from ftnb.models._tiny import save_tiny, tiny_model
+
+TUNED = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 60, "max_window_layers": 1},
+    "qwen3": {},
+    "phi3": {},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.5, "residual_multiplier": 0.5},
+    "gpt2": {},
+    "gpt_neox": {},
+    "mixtral": {"num_local_experts": 4},
+}
+FALLING_BACK = {
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+}
+FITS = [Fit(1, 0), Fit(100, 1), Fit(4096, 0, share_prefix=False), Fit(4096, 2)]
+EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21)
+
+
+def probed(model, best=None, dtype=torch.float32):
+    notices = []
+    return choose_route(model, dtype, best or Route(), np.arange(30, 70), notices.append), notices
+
+
+def assert_equal_at_every_fit(model, route, examples=EXAMPLES, fits=FITS):
+    expected = stock_step(model.eval(), examples)
+    with closing(Scorer(model, torch.float32, route)) as scorer:
+        for fit in fits:
+            assert_same_step(our_step(model, scorer, examples, fit), expected)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("kind", [*TUNED, *FALLING_BACK])
+def test_architectures(kind, method):
+    model = tiny_model(kind, **(TUNED | FALLING_BACK)[kind])
+    model = adapted(model) if method == "lora" else model
+    route, notices = probed(model)
+    assert (route, len(notices)) == ((Route(), 0) if kind in TUNED else (Route(flat=False), 1))
+    assert_equal_at_every_fit(model, route)
+
+
+@pytest.mark.parametrize("route", [Route(gpu=True), PLAIN], ids=["as on a GPU", "plain"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_other_routes(kind, route):
+    assert_equal_at_every_fit(adapted(tiny_model(kind, **TUNED[kind])), route, [*EXAMPLES, *examples_of([530], 21)])
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [{"dora": True}, {"rslora": True}, {"bias": "all"}, {"targets": ["q_proj", "lm_head", "embed_tokens"]}],
+    ids=str,
+)
+def test_kinds_of_adapter(lora):
+    assert_equal_at_every_fit(adapted(tiny_model("qwen2"), **lora), Route())
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1, 30, 150]), st.lists(st.integers(1, 150), min_size=1, max_size=4)),
+        min_size=1,
+        max_size=3,
+    ),
+    st.integers(1, 900),
+)
+def test_any_examples_at_any_micro_batch_size(families, budget):
+    examples = [e for seed, (prefix, lengths) in enumerate(families) for e in examples_of(lengths, prefix, seed)]
+    model = adapted(tiny_model("mistral", sliding_window=100))
+    assert_equal_at_every_fit(model, Route(), [*examples, examples[0]], [Fit(budget, 0)])
+
+
+@pytest.mark.parametrize("route", [Route(), Route(flat=False)], ids=["flat", "padded"])
+@pytest.mark.parametrize("rope", ["longrope", "dynamic"])
+def test_rope_that_depends_on_length(rope, route):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 40}
+    parameters = {"rope_type": rope, "factor": 2.0, "rope_theta": 1e4} | (factors if rope == "longrope" else {})
+    model = adapted(tiny_model(rope_parameters=parameters, max_position_embeddings=80 if rope == "longrope" else 40))
+    # The stock model remembers its longest row, so it gives each example's own loss only in rising order.
+    expected = stock_step(model.eval(), sorted(EXAMPLES, key=lambda example: len(example.ids)))
+    with closing(Scorer(model, torch.float32, route)) as scorer:
+        for examples in (EXAMPLES, EXAMPLES[::-1]):
+            assert_same_step(our_step(model, scorer, examples, Fit(4096, 2)), expected)
+
+
+def test_the_experts_balancing_loss_is_kept():
+    model = tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    _, expected = stock_step(model.eval(), EXAMPLES)
+    with closing(Scorer(model, torch.float32, Route())) as scorer:
+        _, gradients = our_step(model, scorer, EXAMPLES, Fit(1, 2))
+    assert_same_step((1, gradients), (1, expected))
+
+
+def loaded(folder, new_tokens=(), **model):
+    config = Config(model={"name": folder, "quant": "none", "precision": "fp32"} | model, lora={"r": 4})
+    return stirred(load_model(config, model_config(config.model), torch.device("cpu"), new_tokens))
+
+
+def test_nf4(tiny):
+    model = loaded(tiny, quant="4bit")
+    assert probed(model) == (Route(), [])
+    assert_equal_at_every_fit(model, Route())
+
+
+def test_int8_one_example_at_a_time(tiny):
+    """Its outliers depend on the micro-batch, and it rounds its inputs to 8 bits."""
+    model = loaded(tiny, quant="8bit")
+    assert probed(model) == (Route(), [])
+    expected = stock_step(model.eval(), EXAMPLES)
+    with closing(Scorer(model, torch.float32, Route())) as scorer:
+        assert_same_step(our_step(model, scorer, EXAMPLES, Fit(1, 2)), expected, tolerance=0.02)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_rows_of_new_tokens(tmp_path, tied):
+    model = loaded(save_tiny(tmp_path, tie_word_embeddings=tied), new_tokens=[int(EXAMPLES[0].ids[-2]), 280])
+    assert sum("trainable_tokens" in name for name, p in model.named_parameters() if p.requires_grad) == 2 - tied
+    assert_equal_at_every_fit(model, Route())
+
+
+@pytest.mark.parametrize("quant", ["none", "4bit"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_round_no_worse_than_stock(tiny, precision, quant):
+    def error(gradients):
+        return torch.nn.utils.get_total_norm([gradients[name] - gradient for name, gradient in exact.items()])
+
+    model, dtype = loaded(tiny, quant=quant, precision=precision), DTYPES[precision]
+    wide = loaded(tiny, quant=quant)
+    wide.load_state_dict({name: p for name, p in model.named_parameters() if p.requires_grad}, strict=False)
+    _, exact = stock_step(wide, EXAMPLES)
+    with torch.autocast("cpu", dtype):
+        _, stock = stock_step(model, EXAMPLES)
+    assert probed(model, dtype=dtype) == (Route(), [])
+    _, ours = our_step(model, Scorer(model, dtype, Route()), EXAMPLES, Fit(4096, 1))
+    assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
+
+
+def test_dropout_is_the_same_when_recomputed():
+    model = adapted(tiny_model("gpt2"), dropout=0.2).train()
+    scorer, steps = Scorer(model, torch.float32, Route()), []
+    for seed, recompute in [(0, 0), (0, 2), (1, 0)]:
+        torch.manual_seed(seed)
+        steps.append(our_step(model, scorer, EXAMPLES, Fit(4096, recompute)))
+    assert_same_step(steps[1], steps[0])
+    assert steps[2][0] != steps[0][0]
+
+
+def test_a_head_that_cannot_be_chunked_falls_back_to_the_models_own_logits():
+    model = tiny_model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.cumsum(1))
+    route, notices = probed(model)
+    assert (route, len(notices)) == (PLAIN, 1)
+    assert_equal_at_every_fit(model, route)
+
+
+def test_closing_the_scorer_leaves_a_stock_model():
+    model = adapted(tiny_model()).eval()
+    untouched = copy.deepcopy(model)
+    Scorer(model, torch.float32, Route()).close()
+    assert not any("forward" in vars(module) for module in model.modules())
+    ids = torch.arange(5, 25)[None]
+    assert model(ids).logits.equal(untouched(ids).logits)
+
+
+@pytest.fixture
+def flash_calls(monkeypatch):
+    """flash-attn needs a GPU. This stands in for its kernel, behind transformers' real wrapper."""
+    calls = []
+
+    def varlen(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p=0.0,
+        softmax_scale=None,
+        causal=False,
+        window_size=(-1, -1),
+        softcap=0.0,
+        deterministic=False,
+    ):
+        sizes = cu_seqlens_q.diff().tolist()
+        assert (cu_seqlens_q.dtype, causal, max(sizes), max(sizes)) == (torch.int32, True, max_seqlen_q, max_seqlen_k)
+        calls.append(sizes)
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+        outputs = []
+        for query, key, value in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+            scores = torch.einsum("qhd,khd->hqk", query, key) * softmax_scale
+            scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+            seen = torch.ones(len(key), len(key), dtype=torch.bool).tril()
+            seen = seen.triu(-window_size[0]) if window_size[0] >= 0 else seen
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value))
+        return torch.cat(outputs)
+
+    utils = modeling_flash_attention_utils
+    monkeypatch.setattr(utils, "_lazy_imports", lambda *_, **__: (varlen, varlen, None, None, None))
+    monkeypatch.setattr(utils, "_loaded_implementation", None)
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_flash_attention_unless_a_prefix_saves_more(kind, flash_calls):
+    model, route = adapted(tiny_model(kind, **TUNED[kind])), Route(flash=True, gpu=True)
+    assert probed(model, route) == (route, [])
+    flash_calls.clear()
+    assert_equal_at_every_fit(model, route, examples_of([50, 40, 30], prefix=5), [Fit(4096, 0)])
+    assert [sorted(sizes) for sizes in flash_calls] == [[35, 45, 55]] * 2
+    assert_equal_at_every_fit(model, route, examples_of([50, 40, 30], prefix=200), [Fit(4096, 0)])
+    assert len(flash_calls) == 2
+
+
+def test_a_broken_flash_attention_is_left_out():
+    route, notices = probed(tiny_model(), Route(flash=True))
+    assert (route, "without flash-attn" in notices[0]) == (Route(), True)
+
+
+@pytest.mark.parametrize("route", [Route(gpu=True), Route(flat=False), PLAIN], ids=["flat", "padded", "plain"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, route):
+    """A `meta` tensor has no value to read, and this mode refuses to mix one with a CPU tensor."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class OneDevice(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            tensors = [t for t in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+            assert len({tensor.device for tensor in tensors if tensor.ndim}) <= 1, operator
+            return operator(*args, **kwargs or {})
+
+    model = adapted(tiny_model(kind, **TUNED[kind])).to("meta")
+    if not route.flat:
+        model.set_attn_implementation("eager")  # transformers reads the padding mask to choose SDPA's kernel
+    scorer = Scorer(model, torch.float32, replace(route, gpu=True))
+    scorer.recompute = 1
+    with OneDevice():
+        for part in (Part(EXAMPLES, prefix=21 * route.flat), Part(EXAMPLES[:1])):
+            scorer(scorer.batch(part), 1.0).objective.backward()
+    gradients = take_gradients(model)
+    assert len(gradients) == 28
+    assert {gradient.device.type for gradient in gradients.values()} == {"meta"}
