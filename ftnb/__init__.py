@@ -15,8 +15,14 @@ _HOMES = {
     "PaddingCollator": "data._collate",
     "ProgressMonitor": "monitor._progress",
     "Run": "api._run",
+    "WersaConfig": "models._wersa",
+    "WersaForCausalLM": "models._wersa",
     "check": "api._check",
+    "configure": "ui._form",
+    "doctor": "api._doctor",
+    "plan": "api._plan",
     "train": "api._train",
+    "trl_trainer": "api._trl",
 }
 __all__ = list(_HOMES)
 

@@ -14,8 +14,8 @@ import typer
 
 from .._errors import InputError, printable
 
-# %% ../../nbs/cli/99_main.ipynb #b2cb7844
-_COMMANDS = ("train", "check", "plan", "status", "doctor", "demo")
+# %% ../../nbs/cli/99_main.ipynb #72206a72
+_COMMANDS = ("train", "check", "plan", "status", "eval", "chat", "export", "push", "init", "pretrain", "doctor", "demo")
 
 # %% ../../nbs/cli/99_main.ipynb #7cefc9db
 def _app() -> typer.Typer:

@@ -106,7 +106,9 @@ def _by_blocks(
 def _by_flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, kernel: _Kernel) -> Tensor:
     bounds: Any = layout.bounds
     output: Tensor = modeling_flash_attention_utils._flash_attention_forward(
-        *(tensor.transpose(1, 2) for tensor in (query, key, value)),
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         attention_mask=None,
         query_length=query.shape[2],
         is_causal=True,

@@ -70,7 +70,7 @@ def _lora(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
     dropout = layer.lora_dropout["default"]
     dropped = dropout(x) if layer.training and isinstance(dropout, nn.Dropout) else None
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    output: Tensor = _Lora.apply(x, dropped, a, b, layer.base_layer, layer.scaling["default"])
+    output: Tensor = _Lora.apply(x, dropped, a, b, layer.base_layer, layer.scaling["default"])  # type: ignore[no-untyped-call]
     return output
 
 # %% ../../nbs/engine/05_layers.ipynb #bdf3b1a0
@@ -103,7 +103,7 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     if x.is_cuda and x.dtype == norm.weight.dtype:
         with torch.autocast("cuda", enabled=False):  # or it would be widened to fp32
             return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
-    output: Tensor = _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
+    output: Tensor = _RmsNorm.apply(x, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
     return output
 
 # %% ../../nbs/engine/05_layers.ipynb #2ea97fd9

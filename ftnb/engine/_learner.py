@@ -51,7 +51,7 @@ def _seed(seed: int, step: int) -> None:
 
 # %% ../../nbs/engine/10_learner.ipynb #73227769
 def accumulate(scorer: Scorer, examples: Sequence[Example], fit: Fit, weight: float) -> tuple[torch.Tensor, int]:
-    "Passes over `examples`, adding to the gradients if they are on. Returns [loss, correct] summed, and the tokens computed."
+    "Adds to the gradients, if they are on. Returns the sums [loss, correct] and the count of tokens computed."
     sums, computed = torch.zeros(2, device=scorer.device), 0
     scorer.recompute = fit.recompute
     for part in scorer.split(examples, fit.micro_tokens, fit.share_prefix):

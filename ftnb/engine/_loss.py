@@ -82,5 +82,6 @@ def chunked_loss(
     every = torch.cat(losses)
     objective = every.sum() * weight
     if of_hidden:
-        objective = _KnownGradients.apply(objective, [torch.cat(of_hidden), *of_trained], hidden, *trained)
+        known = [torch.cat(of_hidden), *of_trained]
+        objective = _KnownGradients.apply(objective, known, hidden, *trained)  # type: ignore[no-untyped-call]
     return Scores(objective, every, torch.cat(correct))

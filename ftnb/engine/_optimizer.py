@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['make_optimizer', 'LossScale']
 
-# %% ../../nbs/engine/08_optimizer.ipynb #2dbdbcc4
+# %% ../../nbs/engine/08_optimizer.ipynb #ff25ee13
 from dataclasses import dataclass
 
-import torch
 from bitsandbytes import optim as bnb
 from torch import nn
 from torch.optim import AdamW, Optimizer

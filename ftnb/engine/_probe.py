@@ -76,6 +76,8 @@ def choose_route(
     model.eval()
     with closing(Scorer(model, dtype, PLAIN)) as scorer:
         expected = _losses(scorer, [Part([example]) for example in examples])
+    if not expected.isfinite().all():
+        return best  # no route can be judged; the caller finds the overflow on its first batch
     padded = replace(best, flat=False, flash=False)
     for route in dict.fromkeys([best, replace(best, flash=False), padded, replace(padded, lean=False)]):
         if route.flat and not model._can_set_attn_implementation():

@@ -71,7 +71,8 @@ class Scorer(nn.Module):
 
     def __init__(self, model: Model, dtype: torch.dtype, route: Route) -> None:
         super().__init__()
-        self.model: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+        bare: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.model = bare
         self.dtype, self.route, self.device = dtype, route, next(model.parameters()).device
         self.recompute = 0  # how many layers, from the first
         self.layers = decoder_layers(model)

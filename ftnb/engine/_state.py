@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Progress', 'save_state', 'load_state']
 
-# %% ../../nbs/engine/11_state.ipynb #f581dacb
+# %% ../../nbs/engine/11_state.ipynb #83fd80e9
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from bitsandbytes.optim.optimizer import Optimizer8bit
 from safetensors import safe_open
 from safetensors.torch import save_file

@@ -46,4 +46,6 @@ def learning_rates(train: TrainSettings, total: int) -> Callable[[int], float]:
     options = {"wsd": {"num_decay_steps": total // 5}, "inverse_sqrt": {"timescale": warmup or max(total // 10, 1)}}
     unused = torch.optim.SGD([torch.zeros(1)])
     factor = get_scheduler(name, unused, warmup, total, options.get(train.schedule)).lr_lambdas[0]
-    return lambda step: float(train.lr * (step / warmup if step <= warmup else factor(step - 1)))
+    peak = train.lr
+    assert peak is not None  # `with_defaults` has set it
+    return lambda step: float(peak * (step / warmup if step <= warmup else factor(step - 1)))

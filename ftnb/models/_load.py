@@ -44,12 +44,12 @@ def quietly() -> Iterator[None]:
 # %% ../../nbs/models/02_load.ipynb #5fdb7a0d
 def skeleton(config: Config, architecture: PreTrainedConfig) -> PreTrainedModel:
     "The model on the `meta` device: every shape, and no memory."
-    if getattr(architecture, "is_encoder_decoder", False) or getattr(architecture, "is_decoder", None) is False:
-        if any(not name.endswith(("CausalLM", "LMHeadModel")) for name in architecture.architectures or ()):
-            raise InputError(
-                f"{config.model.name} is a {architecture.model_type} model, not a causal language model. "
-                "Set model.name to a decoder such as Llama, Qwen or SmolLM2."
-            )
+    no_decoder = getattr(architecture, "is_encoder_decoder", False) or not getattr(architecture, "is_decoder", True)
+    if no_decoder and any(not name.endswith(("CausalLM", "LMHeadModel")) for name in architecture.architectures or ()):
+        raise InputError(
+            f"{config.model.name} is a {architecture.model_type} model, not a causal language model. "
+            "Set model.name to a decoder such as Llama, Qwen or SmolLM2."
+        )
     with fetching(str(config.model.name), "model.name"), torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             copy.deepcopy(architecture), trust_remote_code=config.model.trust_remote_code
@@ -99,7 +99,7 @@ def _pretrained(
 ) -> PreTrainedModel:
     stored_quantised = getattr(architecture, "quantization_config", None)
     with fetching(source, "model.name"), quietly():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(Path(source).expanduser()) if source.startswith("~") else source,
             config=copy.deepcopy(architecture),
             dtype=dtype,
@@ -110,6 +110,7 @@ def _pretrained(
             ignore_mismatched_sizes=True,  # to report them below
             **({} if stored_quantised else _quantisation(config.model.quant, dtype)),
         )
+    model, report = loaded
     if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
             f"{source} has no weights that fit {absent[0]}, which would start random. "
