@@ -25,22 +25,30 @@ class _Reporter:
     def __init__(self, folder: RunFolder, display: Listener) -> None:
         self._folder, self._display = folder, display
         self.listeners = [display]
+        self._memory = MemoryMonitor(report=self.emit)
         self._failed: set[int] = set()
         self.step, self.status = 0, ""
 
     def emit(self, event: Event) -> None:
         event = stamped(event)
-        self._folder.log(event)
-        if event["event"] in ("start", "step", "end"):
+        kind = event["event"]
+        if kind == "end":  # the last reading comes first, so that the end is the log's last line
+            self._tell([self._memory], event)
+        if kind != "notice" or self.status in ("", "training"):
+            self._folder.log(event)
+        if kind in ("start", "step", "end"):
             self.step, self.status = event.get("step", self.step), event.get("status", "training")
-        for listener in self.listeners:
+        self._tell(self.listeners if kind == "end" else [*self.listeners, self._memory], event)
+
+    def notify(self, text: str) -> None:
+        self.emit({"event": "notice", "text": text})
+
+    def _tell(self, listeners: list[Listener], event: Event) -> None:
+        for listener in listeners:
             try:
                 listener(dict(event))
             except Exception as error:
                 self._blame(listener, error)
-
-    def notify(self, text: str) -> None:
-        self.emit({"event": "notice", "text": text})
 
     def _blame(self, listener: Listener, error: Exception) -> None:
         if id(listener) not in self._failed:
@@ -59,8 +67,7 @@ def reporting(
     "Yields `emit`, which logs an event and passes it to the display, the monitors, the trackers and `listeners`."
     reporter = _Reporter(folder, ProgressMonitor(config.run.log_every) if display is None else display)
     trackers = Trackers(folder, config, reporter.notify)
-    # The memory monitor is last, so that everyone has an event before the reading that it sets off.
-    reporter.listeners += [trackers, *listeners, MemoryMonitor(report=reporter.emit)]
+    reporter.listeners += [trackers, *listeners]
     try:
         yield reporter.emit
     except BaseException as error:

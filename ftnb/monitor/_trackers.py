@@ -57,7 +57,7 @@ class _Wandb:
         self._borrowed = wandb.run is not None
         if not self._borrowed and not _can_start(wandb):
             raise PermissionError("you are not logged in. Set WANDB_API_KEY, or WANDB_MODE=offline")
-        self._run = wandb.run or wandb.init(
+        self._run: Any = wandb.run or wandb.init(
             project=config.run.project,
             entity=config.run.entity,
             name=config.run.name or folder.path.name,

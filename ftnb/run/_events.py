@@ -23,10 +23,10 @@ Event = dict[str, Any]
 Listener = Callable[[Event], None]
 Notify = Callable[[str], None]
 
-# %% ../../nbs/run/00_events.ipynb #f18f6195
+# %% ../../nbs/run/00_events.ipynb #9e3de28d
 _SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)$", re.IGNORECASE)
 _SECRET = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|wandb_v1_[\w-]{20,}|gh[pousr]_\w{20,}|sk-[\w-]{20,})"
+    r"\b(?:hf_[A-Za-z0-9]{20,}|wandb_v1_[\w-]{20,}|gh[pousr]_\w{20,}|sk-(?:[a-z0-9]+-){0,2}\w{20}[\w-]*)"
     r"|(?<=://)[^/\s@]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?P<name>[?&][\w-]*(?i:token|key|signature|sig|credential|password)=)[^&\s'\"]+"

@@ -37,6 +37,8 @@ def _unwritable(path: Path, error: OSError) -> InputError:
 def require_writable(path: Path) -> None:
     "Raises `InputError` unless a run folder could be made at `path`."
     try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()  # any other error, such as a name too long, would meet the folder too
         nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
         if not nearest.is_dir():
             raise InputError(f"{nearest} is not a folder, so it can't hold a run. Set run.output to a folder.")

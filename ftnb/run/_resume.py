@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Start', 'find_start', 'begin', 'Identity', 'default_output']
 
-# %% ../../nbs/run/07_resume.ipynb #2f2f839b
+# %% ../../nbs/run/07_resume.ipynb #dddbb17c
 import os
 import uuid
 from collections import deque
@@ -20,7 +20,7 @@ from ..config._config import Config
 from ._checkpoints import checkpoint_path, copy_checkpoint, verified
 from ._events import Event, Notify
 from ._folder import REPORT, RESULTS, RunFolder, ending
-from ._identity import Identity, default_output, differences  # noqa: F401
+from ._identity import Identity, default_output, differences  # noqa: F401, RUF100
 from ._record import RECORD, Record, checkpoints_in, storable, write_record
 from ._sealed import SEAL, damage, discard, read_seal
 
@@ -34,7 +34,7 @@ class Start:
 
     step: int = 0
     checkpoint: Path | None = None
-    finished: bool = False  # the result is there, and no more steps are asked for
+    finished: bool = False  # the result is there and no more steps are asked for, so no checkpoint is needed
     record: Record | None = None  # of the run that is carried on
 
     @property
@@ -73,9 +73,7 @@ def _own_start(folder: RunFolder, config: Config, identity: Identity, notify: No
         raise _refusal(folder.path, found, ways)
     end = ending(folder.events()) or {}
     if end.get("status") == "finished" and identity.steps == record.steps and folder.result():
-        step = end.get("step", record.steps)
-        last = checkpoint_path(folder, step)
-        return Start(step, last if verified(last) else None, finished=True, record=record)
+        return Start(end.get("step", record.steps), finished=True, record=record)
     return _further(Start(record=record), folder.path, record, notify)
 
 # %% ../../nbs/run/07_resume.ipynb #c0187057
