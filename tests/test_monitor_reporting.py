@@ -144,6 +144,36 @@ def test_an_escaping_error_ends_the_run_without_its_secrets(monkeypatch, capsys)
     assert "401 for" in written and not re.search("0123abcd|hf_Q|hunter2|s3cr3t", written)
 
 
+def test_a_failure_while_loading_is_on_record(capsys):
+    with pytest.raises(MemoryError), (folder := RunFolder("run")).claim(), reporting(folder, Config()):
+        raise MemoryError("loading")
+    assert (folder.status().state, folder.status().reason) == ("failed", "MemoryError: loading")
+    assert capsys.readouterr().out == ""
+
+
+NOTEBOOK_CELL = """
+import sys
+from ftnb import ProgressMonitor
+from ftnb.monitor._plots import plot_curves
+events = [{"event": "start", "steps": 4}, {"event": "step", "step": 1, "loss": 2.0}, {"event": "end"}]
+list(map(ProgressMonitor(), events))
+figure = plot_curves(events)
+assert "matplotlib.pyplot" not in sys.modules
+figure
+"""
+
+
+def test_a_real_kernel_gets_a_bar_and_one_picture():
+    import nbformat
+    from nbclient import execute
+
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK_CELL)])
+    outputs = execute(notebook, timeout=300).cells[0].outputs
+    text = "".join(output.get("text", "") for output in outputs)
+    assert "█" in text and "\rFinished." in text and not text.startswith("[")
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+
+
 def tensorboard_losses():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

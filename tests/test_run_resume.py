@@ -1,5 +1,6 @@
 """Resume decisions, with a stand-in trainer whose whole state is a running hash."""
 
+import errno
 import hashlib
 import json
 import os
@@ -101,6 +102,22 @@ def test_the_folders_own_record_can_be_lost(harm, file):
     HARM[harm](Path("run", file))
     assert launch()[0].step == 4
     assert_unbroken()
+
+
+@pytest.mark.parametrize("name", [SEAL, "state"])
+def test_a_disk_that_will_not_answer_condemns_no_checkpoint(monkeypatch, name):
+    launch(until=5)
+    really_open = Path.open
+
+    def flaky(path, *arguments, **options):
+        if path.name == name:
+            raise OSError(errno.EIO, "Input/output error")
+        return really_open(path, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Check its disk"):
+        patch.setattr(Path, "open", flaky)
+        launch()
+    assert launch()[0].step == 4
 
 
 def test_a_torn_log_line_is_dropped():
@@ -234,7 +251,6 @@ def test_a_lone_checkpoint_under_any_name_is_enough():
     launch("old", until=5)
     shutil.copytree("old/checkpoints/step-4", "download")
     assert launch(run={"resume_from": "download"})[0].step == 4
-    assert contents("run/adapter")[Path("run/adapter/shards/state")]
     launch("whole")
     assert Path("run/adapter/shards/state").read_text() == Path("whole/adapter/shards/state").read_text()
 

@@ -47,7 +47,8 @@ def how_to_go_on() -> str:
 def _closing(end: Event, pace: Pace, seconds: float, evals: list[Event]) -> list[str]:
     status, step, reason = str(end.get("status") or "finished"), number(end, "step"), end.get("reason")
     first = status.capitalize() + (f" at step {step:,.0f}" if step is not None else "")
-    lines = [first + (f": {str(reason).rstrip('.')}." if reason else ".")]
+    # A failure's reason is its error, which is about to be shown anyway.
+    lines = [first + (f": {str(reason).rstrip('.')}." if reason and status != "failed" else ".")]
     if pace.steps:
         work = f"{pace.steps:,} step{'s' * (pace.steps != 1)} in {duration_text(seconds)}"
         if pace.tokens and pace.seconds:

@@ -71,9 +71,12 @@ def reporting(
     try:
         yield reporter.emit
     except BaseException as error:
+        reason = "interrupted" if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
+        end = {"event": "end", "status": "failed", "step": reporter.step, "reason": reason}
         if reporter.status == "training":
-            reason = "interrupted" if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
-            reporter.emit({"event": "end", "status": "failed", "step": reporter.step, "reason": reason})
+            reporter.emit(end)
+        elif not reporter.status:
+            folder.log(end)
         raise
     finally:
         draw("")

@@ -67,18 +67,23 @@ def read_seal(folder: Path) -> dict[str, Any] | None:
 # %% ../../nbs/run/01_sealed.ipynb #efa99460
 def damage(folder: Path, *, quick: bool = False) -> str | None:
     "What is wrong with a sealed folder, if anything. `quick` compares only sizes."
-    if (found := read_seal(folder)) is None:
-        return f"{SEAL} is missing or unreadable"
-    for name, file in found["files"].items():
-        try:
+    name = SEAL
+    try:
+        (folder / SEAL).read_bytes()
+        if (found := read_seal(folder)) is None:
+            return f"{SEAL} is garbled"
+        for name, file in found["files"].items():
             if (size := (folder / name).stat().st_size) != file["bytes"]:
                 return f"{name} has {size:,} of its {file['bytes']:,} bytes"
             if not quick and _describe(folder / name)["sha256"] != file["sha256"]:
                 return f"{name} is not what was saved"
-        except FileNotFoundError:
-            return f"{name} is missing"
-        except OSError as error:  # a mount that has dropped says nothing about the file: don't condemn it
-            raise InputError(f"Can't read {folder / name}: {error.strerror}. Check its disk and try again.") from None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return f"{name} is missing"
+    except OSError as error:  # a mount that has dropped says nothing about the file: don't condemn it
+        raise InputError(
+            f"Can't read {folder / name}: {error.strerror}. Check its disk and try again, "
+            f"or move {folder.name} elsewhere to do without it."
+        ) from None
     return None
 
 # %% ../../nbs/run/01_sealed.ipynb #612c6f75
