@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['GIB', 'Platform', 'Gpu', 'Hardware', 'platform_of', 'detect', 'choose_precision']
 
-# %% ../../nbs/hardware/00_machine.ipynb #e99e354c
+# %% ../../nbs/hardware/00_machine.ipynb #9d9480d9
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -49,16 +50,23 @@ def platform_of(environment: Mapping[str, str]) -> Platform:
         return "kaggle"
     return "colab" if "COLAB_RELEASE_TAG" in environment else "other"
 
+# %% ../../nbs/hardware/00_machine.ipynb #210e58ce
+def _ram() -> int:
+    files = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
 # %% ../../nbs/hardware/00_machine.ipynb #91325eb6
 def detect() -> Hardware:
     "This machine."
     import torch
 
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # an old driver lists cards that it can't run
+    cards = [torch.cuda.get_device_properties(index) for index in range(count)]
     features = torch.cpu.get_capabilities()
     return Hardware(
         gpus=tuple(Gpu(card.name, (card.major, card.minor), card.total_memory) for card in cards),
-        ram=psutil.virtual_memory().total,
+        ram=_ram(),
         cpu_bf16=any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")),
         platform=platform_of(os.environ),
     )
