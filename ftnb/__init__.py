@@ -1,9 +1,13 @@
 """Fine-tune language models from a notebook cell or the command line. These names are the whole public API."""
 
+import logging as _logging
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+# On some CPUs, importing bitsandbytes warns that it has no inference kernel, which ftnb never uses.
+_logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(_logging.ERROR)
 
 # Imported on first use, so that `import ftnb` needs no torch.
 _HOMES = {

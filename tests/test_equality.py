@@ -63,11 +63,12 @@ def test_architectures(kind, method):
     route, notices = probed(model)
     assert (route, len(notices)) == ((Route(), 0) if kind in TUNED else (Route(flat=False), 1))
     assert_equal_at_every_fit(model, route)
+    assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(4096, 1)])
 
 
-@pytest.mark.parametrize("route", [Route(gpu=True), PLAIN], ids=["as on a GPU", "plain"])
+@pytest.mark.parametrize("route", [Route(), Route(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_other_routes(kind, route):
+def test_a_long_example_on_each_route(kind, route):
     assert_equal_at_every_fit(adapted(tiny_model(kind, **TUNED[kind])), route, [*EXAMPLES, *examples_of([530], 21)])
 
 
@@ -83,16 +84,17 @@ def test_kinds_of_adapter(lora):
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(
-        st.tuples(st.sampled_from([1, 30, 150]), st.lists(st.integers(1, 150), min_size=1, max_size=4)),
+        st.tuples(st.sampled_from([1, 30, 300]), st.lists(st.integers(1, 300), min_size=1, max_size=4)),
         min_size=1,
         max_size=3,
     ),
     st.integers(1, 900),
+    st.booleans(),
 )
-def test_any_examples_at_any_micro_batch_size(families, budget):
+def test_any_examples_at_any_micro_batch_size(families, budget, gpu):
     examples = [e for seed, (prefix, lengths) in enumerate(families) for e in examples_of(lengths, prefix, seed)]
     model = adapted(tiny_model("mistral", sliding_window=100))
-    assert_equal_at_every_fit(model, Route(), [*examples, examples[0]], [Fit(budget, 0)])
+    assert_equal_at_every_fit(model, Route(gpu=gpu), [*examples, examples[0]], [Fit(budget, 0)])
 
 
 @pytest.mark.parametrize("route", [Route(), Route(flat=False)], ids=["flat", "padded"])

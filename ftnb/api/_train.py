@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/api/12_train.ipynb #4bfcb574
+# %% ../../nbs/api/12_train.ipynb #c7b33bae
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +17,7 @@ from .._errors import InputError
 from ._arguments import to_config
 from ._run import Run
 from ..config._config import Config
+from ..hardware._platform import prepare_environment
 
 # %% ../../nbs/api/12_train.ipynb #21cb7b19
 def _without_frames(error: BaseException) -> BaseException:
@@ -33,13 +34,17 @@ def _launch(config: Config, listeners: Sequence[Callable[[dict[str, Any]], None]
 
     from ftnb.api._launch import launch, make_job
     from ftnb.engine._fit import free_memory, is_out_of_memory
+    from ftnb.hardware._faults import preflight
     from ftnb.hardware._machine import detect
+    from ftnb.monitor._reporting import say
     from ftnb.results._generate import forget_models
 
     forget_models()
     free_memory()
     try:
-        job = make_job(config, detect())
+        hardware = detect()
+        preflight(config, hardware, say)
+        job = make_job(config, hardware)
         with torch.random.fork_rng(devices=[]):  # training seeds the generator, which is the caller's too
             launch(job, listeners, started)
         return job.folder.path
@@ -69,4 +74,5 @@ def train(
     `listeners` is called with every event.
     """
     started = time.monotonic()
+    prepare_environment()
     return Run(_launch(to_config(config, settings), listeners, started))

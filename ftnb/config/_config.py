@@ -150,13 +150,16 @@ def with_defaults(config: Config) -> Config:
     rate = config.train.lr or {"lora": 2e-4, "full": 2e-5, "scratch": 6e-4}[config.method]
     return config.replace(train={"lr": rate})
 
+# %% ../../nbs/config/05_config.ipynb #4bc181bc
+_NOT_LEARNED = {"model.trust_remote_code", "data.cache_dir", "data.max_bad", "data.pad_token"}
+
 # %% ../../nbs/config/05_config.ipynb #f746fed4
 def learning_settings(config: Config) -> dict[str, Any]:
     "The settings that decide what is learned, by dotted key."
     values, settings = with_defaults(config).model_dump(), {}
     sections = {"objective", "method", "model", "data", "train"} | ({"lora"} if config.method == "lora" else set())
     for key, _ in fields(Config):
-        if key.partition(".")[0] in sections and key != "model.trust_remote_code":
+        if key.partition(".")[0] in sections and key not in _NOT_LEARNED:
             value = values
             for part in key.split("."):
                 value = value[part]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MicroBatch', 'trained_tokens', 'flat_batch', 'padded_batch']
 
-# %% ../../nbs/engine/03_batches.ipynb #24594481
+# %% ../../nbs/engine/03_batches.ipynb #63b7ba2b
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data._examples import Example
-from ._attention import Layout, to_device
+from ._layout import Layout, to_device
 from ._split import Part
 
 # %% ../../nbs/engine/03_batches.ipynb #fb01c28b

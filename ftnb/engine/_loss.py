@@ -21,15 +21,20 @@ class Scores(NamedTuple):
     correct: Tensor  # [labels]
 
 # %% ../../nbs/engine/04_loss.ipynb #d9bc9b1a
-def _cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-    "Each row's loss, whether its likeliest token is right, and the weighted gradient in fp32."
-    targets = targets[:, None]
-    buffer = logits.to(torch.float32, copy=True)
-    largest, likeliest = buffer.max(-1, keepdim=True)
-    picked = buffer.sub_(largest).gather(-1, targets)
-    total = buffer.exp_().sum(-1, keepdim=True)
-    buffer.mul_(weight / total).scatter_add_(-1, targets, torch.full_like(total, -weight))
-    return (total.log() - picked)[:, 0], (likeliest == targets)[:, 0], buffer
+def _cross_entropy(logits: Tensor, targets: Tensor, weight: float | None) -> tuple[Tensor, Tensor]:
+    "Each row's loss, and whether its likeliest token is right. Given a `weight`, `logits` become their gradient."
+    losses, likeliest, size = [], [], max(2**22 // logits.shape[1], 1)
+    for rows, wanted in zip(logits.split(size), targets[:, None].split(size), strict=True):
+        wide = rows.to(torch.float32, copy=True)
+        largest, where = wide.max(-1, keepdim=True)
+        picked = wide.sub_(largest).gather(-1, wanted)
+        total = wide.exp_().sum(-1, keepdim=True)
+        losses.append(total.log() - picked)
+        likeliest.append(where)
+        if weight is not None:
+            rows.copy_(wide.mul_(weight / total).scatter_add_(-1, wanted, torch.full_like(total, -weight)))
+        del wide
+    return torch.cat(losses)[:, 0], torch.cat(likeliest)[:, 0] == targets
 
 # %% ../../nbs/engine/04_loss.ipynb #7ab375bc
 def _chunk(
@@ -37,13 +42,11 @@ def _chunk(
 ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
     hidden = hidden.detach().requires_grad_(torch.is_grad_enabled())
     logits = head(hidden)
-    losses, correct, gradient = _cross_entropy(logits.detach(), targets, weight)
     if not logits.requires_grad:
-        return losses, correct, ()
-    edge, dtype = torch.autograd.graph.get_gradient_edge(logits), logits.dtype
-    del logits  # to make room for their gradient
-    gradient = gradient.to(dtype)
-    return losses, correct, torch.autograd.grad([edge], [hidden, *trained], [gradient], materialize_grads=True)
+        return *_cross_entropy(logits, targets, None), ()
+    gradient = logits.detach()
+    losses, correct = _cross_entropy(gradient, targets, weight)
+    return losses, correct, torch.autograd.grad(logits, [hidden, *trained], gradient, materialize_grads=True)
 
 # %% ../../nbs/engine/04_loss.ipynb #e2cdd993
 class _KnownGradients(torch.autograd.Function):

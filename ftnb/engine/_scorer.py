@@ -144,5 +144,7 @@ class Scorer(nn.Module):
         del output
         trained = _trained_outside(self.model, backbone)
         chunk = 512 if trained else 256
-        scores = chunked_loss(lambda rows: finish(rows).logits[0], hidden, batch.targets, weight, trained, chunk)
+        scores = chunked_loss(
+            lambda rows: finish(rows).logits.squeeze(0), hidden, batch.targets, weight, trained, chunk
+        )
         return scores, finish(hidden[:1], router_logits=routing).get("aux_loss") if routing else None
