@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_config']
 
-# %% ../../nbs/api/00_arguments.ipynb #c74eb8e0
+# %% ../../nbs/api/00_arguments.ipynb #9229c629
 import hashlib
 import json
 import math
@@ -19,6 +19,7 @@ from typing import Any
 from .._errors import InputError
 from ..config._config import Config, merged
 from ..data._cache import cache_root, cached
+from ..data._read import without_nulls
 
 # %% ../../nbs/api/00_arguments.ipynb #881a5d2b
 def _kinds(value: object) -> set[str]:
@@ -35,7 +36,8 @@ def _records(source: Any) -> Iterator[Any]:
     if "DataFrame" in _kinds(source):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     elif hasattr(source, "with_format"):
-        source = source if source.format["type"] == "custom" else source.with_format(None)
+        rows = source if source.format["type"] == "custom" else source.with_format(None)
+        source = ({name: without_nulls(cell) for name, cell in row.items()} for row in rows)
     for row in source:
         if isinstance(row, Mapping):
             row = {
