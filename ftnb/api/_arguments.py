@@ -109,7 +109,7 @@ def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, s
     if isinstance(config, str | PathLike):
         config = Config.load(fspath(config))
     elif isinstance(config, Mapping) and not _in_memory(config):
-        config, changes = None, merged(merged({}, _wrapped(config)), changes)
+        changes, config = merged(merged({}, _wrapped(config)), changes), None
     elif not isinstance(config, Config | None):
         raise InputError("The first argument is a Config, or the path of a YAML file. Pass examples as data=...")
     changes = merged({}, changes)

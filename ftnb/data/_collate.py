@@ -108,7 +108,7 @@ class PackingCollator(_Collator):
 
     def __call__(self, features: Sequence[Mapping[str, Any] | Example]) -> dict[str, Any]:
         examples = self._examples(features)
-        parts = {
+        parts: dict[str, list[Any]] = {
             "input_ids": [example.ids for example in examples],
             "position_ids": [np.arange(len(example.ids)) for example in examples],
             "labels": [example.labels for example in examples],

@@ -28,7 +28,9 @@ def finding_lines(label: str, findings: dict[str, Any], shown: int) -> list[str]
     for what, finding in sorted(findings.items(), key=lambda item: -item[1]["count"]):
         rows = finding["rows"][:shown]
         more = f" and {finding['count'] - len(rows):,} more" if finding["count"] > len(rows) else ""
-        detail = f" {'The first: ' * (more != '' or len(rows) > 1)}{finding['detail']}" if finding["detail"] else ""
+        detail = finding["detail"] and f" {finding['detail']}"
+        if finding["count"] > 1 and detail.startswith(" It has"):
+            detail = detail.replace("It", "The first", 1)
         lines.append(f"{label}{counted(finding['count'], 'row')}, {what}: {'; '.join(rows)}{more}.{detail}")
     return [printable(line).replace("\n", "\\n") for line in lines]
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Notify', 'FORMATS', 'suffix', 'Source', 'require_local', 'find_sources']
 
-# %% ../../nbs/data/03_sources.ipynb #0dfac7f9
+# %% ../../nbs/data/03_sources.ipynb #e984b6a7
 import glob
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Any
 
 from .._errors import InputError, did_you_mean
 from ..config._data import DataSettings
@@ -49,7 +50,7 @@ class Source:
         from ftnb._hub import fetching
 
         with fetching(self.location, "data.path"):
-            file = HfFileSystem().resolve_path(self.location)
+            file: Any = HfFileSystem().resolve_path(self.location)
             return Path(hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision))
 
     def identity(self, data: DataSettings) -> str:

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Piece', 'SpanFinder']
 
-# %% ../../nbs/data/10_spans.ipynb #b340bf01
+# %% ../../nbs/data/10_spans.ipynb #48f9c856
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from os.path import commonprefix
-from typing import Any
 
 from .._errors import InputError
 from ._messages import Message, Tools, as_messages
@@ -35,9 +34,10 @@ class _Ending:
 
 # %% ../../nbs/data/10_spans.ipynb #477487ab
 def _ending(tail: str, going_on: str, markers: re.Pattern[str], end: str) -> _Ending:
-    everywhere, found = markers.findall(commonprefix([tail, going_on])), markers.findall(tail)
+    everywhere, found = markers.findall(commonprefix([tail, going_on])), markers.findall(tail)  # noqa: RUF071
     if found:
-        stop = end if end in everywhere else everywhere[-1] if everywhere else found[0]
+        # A tail that differs from the usual one has more on its end, such as the next answer's header.
+        stop = end if end in everywhere else everywhere[-1] if going_on.startswith(tail) else found[0]
         return _Ending(stop, tail.partition(stop)[2])
     opener = markers.match(going_on.lstrip())
     if opener and not tail.strip():
@@ -64,7 +64,7 @@ def _endings(template: Template, markers: re.Pattern[str], end: str) -> tuple[_E
 # %% ../../nbs/data/10_spans.ipynb #9b287d94
 def _shared(one: str, other: str) -> int:
     "The length of what two texts start with, never ending inside a tag."
-    common = commonprefix([one, other])
+    common = commonprefix([one, other])  # noqa: RUF071
     torn = re.search(r"<[^<>\s]*$", common[-40:]) if common != one else None
     return len(common) - (len(torn[0]) if torn else 0)
 

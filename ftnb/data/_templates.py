@@ -107,7 +107,7 @@ def with_habits(template: Template) -> Template:
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
-# %% ../../nbs/data/09_templates.ipynb #c8554869
+# %% ../../nbs/data/09_templates.ipynb #ea3f16a1
 _PROGRAM = """\
 {%- set ns = namespace(system=messages[0].content if messages[0].role == 'system' else '') %}
 {%- if tools %}
@@ -118,7 +118,9 @@ _PROGRAM = """\
 {%- if ns.system %}{{ around.system[0] ~ ns.system ~ around.system[1] }}{% endif %}
 {%- for message in messages[1 if messages[0].role == 'system' else 0:] %}
     {{- around[message.role][0] }}
-    {%- if message.reasoning_content %}{{ '<think>\\n' ~ message.reasoning_content | trim ~ '\\n</think>\\n\\n' }}{% endif %}
+    {%- if message.reasoning_content %}
+        {{- '<think>\\n' ~ message.reasoning_content | trim ~ '\\n</think>\\n\\n' }}
+    {%- endif %}
     {{- message.content or '' }}
     {%- for call in message.tool_calls or [] %}
         {%- set function = call.function or call %}

@@ -1,0 +1,200 @@
+"""Readers, preparation and collators, on files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import datasets
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from openpyxl import Workbook
+
+import ftnb
+from ftnb import Config, InputError
+from ftnb.config._data import DataSettings
+from ftnb.data import _prepare
+from ftnb.data._rows import read_rows
+from ftnb.models._tiny import save_tiny, tiny_model, tiny_tokenizer
+
+seeded = settings(
+    derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+TRICKY = st.sampled_from(["None", "N/A", "007", "1.50", "true", "2024-05-20", "answer", "a"])
+CELLS = TRICKY | st.text(" ,;\t|\"'\nxyé€{}\\", max_size=12).filter(str.strip)
+PAIRS = st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=8)
+
+
+def pairs_in(path, **more):
+    return [tuple(one["content"] for one in row.messages) for row in read_rows(DataSettings(path=path, **more))]
+
+
+def prepared(model, data, **more):
+    return _prepare.prepare(Config(model=model, data=data, **more), print)
+
+
+@seeded
+@given(
+    PAIRS,
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["", "Quiz\n\n"]),
+)
+def test_a_table_gives_back_its_cells(tmp_path, pairs, delimiter, encoding, title):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("Question", "ANSWER "), *pairs])
+    (tmp_path / "a.csv").write_bytes((title + text.getvalue()).encode(encoding))
+    assert pairs_in("a.csv") == pairs
+
+
+@seeded
+@given(PAIRS, st.sampled_from(["lines", "list", "indented", "wrapped"]), st.booleans())
+def test_json_gives_back_its_cells(tmp_path, pairs, form, escaped):
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
+    values = {"lines": rows, "wrapped": [{"data": rows}]}.get(form, [rows])
+    text = "\n".join(json.dumps(one, ensure_ascii=escaped, indent=2 if form == "indented" else None) for one in values)
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(text.encode()))
+    assert pairs_in("a.json.gz") == pairs
+
+
+@seeded
+@given(
+    st.binary(max_size=60) | st.text('{}[]":,\nqa1', max_size=40).map(str.encode),
+    st.sampled_from(["csv", "jsonl", "xlsx"]),
+)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, damage, kind):
+    (tmp_path / f"a.{kind}").write_bytes((b"q,a\n" if kind == "csv" else b'{"q": "x", "a": "y"}\n') + damage)
+    try:
+        assert all(row.place for row in read_rows(DataSettings(path=f"a.{kind}")))
+    except InputError as error:
+        assert f"a.{kind}" in str(error) or "columns" in str(error)
+
+
+def test_windows_text_and_named_encodings(tmp_path):
+    (tmp_path / "a.csv").write_bytes("Q;A\r\nWhere is the café?;It’s near the station\r\n".encode("cp1252"))
+    assert pairs_in("a.csv") == [("Where is the café?", "It’s near the station")]
+    (tmp_path / "b.csv").write_bytes("Q;A\nГде находится вокзал?;Совсем рядом с рынком\n".encode("cp1251"))
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        pairs_in("b.csv")
+    assert pairs_in("b.csv", encoding="cp1251") == [("Где находится вокзал?", "Совсем рядом с рынком")]
+
+
+def test_two_likely_sheets_are_a_question():
+    book = Workbook()
+    for sheet in (book.active, book.create_sheet("More")):
+        sheet.append(["Q", "A"])
+        sheet.append([sheet.title, 12])
+    book.save("a.xlsx")
+    with pytest.raises(InputError, match=r"data\.sheet"):
+        pairs_in("a.xlsx")
+    assert pairs_in("a.xlsx", sheet="More") == [("More", "12")]
+
+
+def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
+    splits = {name: datasets.Dataset.from_list([{"q": name, "a": "007"}]) for name in ("test", "train")}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    assert (pairs_in("saved"), pairs_in("saved", split="test")) == ([("train", "007")], [("test", "007")])
+    (tmp_path / "dev.csv").write_text("q,a\nAgent?,007\n")
+    builders = {("owner/quiz", "easy"): SimpleNamespace(config=SimpleNamespace(data_files={"dev": ["dev.csv"]}))}
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *key: builders[key])
+    assert pairs_in("owner/quiz", subset="easy", split="dev") == [("Agent?", "007")]
+
+
+def test_limits_of_size_and_nesting(tmp_path):
+    good = '{"q": "x", "a": "y"}\n'
+    (tmp_path / "deep.jsonl").write_text(good + '{"messages": ' + "[" * 200 + "]" * 200 + "}\n" + "[" * 10**5)
+    assert [row.fault.reason for row in list(read_rows(DataSettings(path="deep.jsonl")))[1:]] == [
+        "nested too deeply"
+    ] * 2
+    (tmp_path / "wide.jsonl").write_text(good * 2 + json.dumps({"text": "x" * 2**24}))
+    with pytest.raises(InputError, match="line 3 has more than"):
+        pairs_in("wide.jsonl")
+
+
+@pytest.mark.parametrize("method", ["lora", "scratch"])
+def test_a_text_file_loses_nothing(tiny, tmp_path, method):
+    text = "wörd " * 60_000 + "\nend"
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    data = prepared(tiny, {"path": "a.txt", "max_length": 500, "eval_size": 0}, method=method)
+    assert data.formatter.tokenizer.decode([id for one in data.train for id in one.ids]) == text + "<|im_end|>"
+    assert set(data.train.lengths[:-1]) == {500} and data.audit.rows == 1
+
+
+def test_one_builds_the_cache_while_the_others_wait(tiny, sums, monkeypatch):
+    builds, write = [], _prepare.write_examples
+    monkeypatch.setattr(_prepare, "write_examples", lambda *both: (builds.append(1), time.sleep(0.3), write(*both)))
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(lambda _: prepared(tiny, sums).fingerprint, range(3)))) == len(builds) == 1
+
+
+def test_held_out_overlap_and_duplicates(tiny):
+    rows = [{"q": f"{n}?", "a": n} for n in (1, 2, 2, 3)]
+    facts = ftnb.check(model=tiny, data={"path": rows, "eval_path": [rows[0], {"q": "9?", "a": 9}]}).to_dict()
+    assert (facts["kept"], facts["duplicates"], facts["overlap"], facts["held_out"]["examples"]) == (4, 1, 1, 2)
+
+
+def test_a_base_models_unlearned_markers_and_position_limit(tmp_path, sums):
+    folder, tokenizer = (
+        save_tiny(tmp_path / "base", "gpt2", eos_token_id=0, max_position_embeddings=60),
+        tiny_tokenizer(),
+    )
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(folder)
+    data = prepared(folder, sums)
+    assert (data.formatter._new_token_ids, data.formatter.stop_ids, data.train.lengths.max()) == ([1, 2], [2, 0], 60)
+    assert prepared(folder, {"path": sums, "template": "alpaca"}).formatter._new_token_ids == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *[(name, 10) for name in ("dolly_sample.json", "fastchat_dummy_sharegpt.json", "short_answers.csv")],
+        *[
+            (f"{name}.jsonl", 10)
+            for name in ("gsm8k_test", "policy_chats", "selfinstruct_seed_tasks", "t0_ropes_prompt_completion")
+        ],
+        *[
+            (f"{name}.jsonl", "template drops")
+            for name in ("airline_agent", "stock_openai_tools", "reasoning_tool_parts")
+        ],
+        ("glaive_toolcall_en_sharegpt.json", "template drops"),
+        ("dpo_orca_openai.jsonl", "objective=dpo"),
+        ("kto_en_messages.json", "objective=kto"),
+        ("medmcq_prompts_only.jsonl", "no answer"),
+    ],
+)
+def test_real_files_are_read_or_refused_with_the_cause(tiny, shared, name, expected):
+    config = Config(model={"tokenizer": tiny}, data={"path": shared / "data" / name, "limit": 10, "max_length": 10**5})
+    if expected != 10:
+        with pytest.raises(InputError, match=expected):
+            ftnb.check(config)
+        if expected != "template drops":
+            return
+    facts = ftnb.check(config, data={"template": "auto" if expected == 10 else "chatml"}, show=10).to_dict()
+    spans = [span for example in facts["examples"] for span in example["trained"]]
+    assert facts["kept"] == 10 <= len(spans)
+    assert all(span.endswith("<|im_end|>") and span.count("<|") == 1 for span in spans)
+
+
+def test_the_command_prints_json_and_exits_2_on_too_many_bad_rows(cli, tiny, tmp_path):
+    (tmp_path / "a.csv").write_text("q,a\nAgent?,007\nOne, two?,3\n")
+    result = cli("check", f"model={tiny}", "data=a.csv", "--json")
+    assert result.returncode == 2 and "line 3" in result.stderr and "Traceback" not in result.stderr
+    assert json.loads(result.stdout)["dropped"] == {"more cells than columns": 1}
+
+
+def test_both_collators_give_trainer_the_same_run():
+    from transformers import Trainer, TrainingArguments
+
+    formatter, losses = ftnb.ChatFormatter(tiny_tokenizer()), []
+    chats = [[{"role": "user", "content": "?" * n}, {"role": "assistant", "content": "!" * n}] for n in range(1, 9)]
+    rows = datasets.Dataset.from_list([example for chat in chats for example in formatter.encode(chat)])
+    for collator in (ftnb.PaddingCollator(formatter, 32), ftnb.PackingCollator(formatter, 32)):
+        arguments = TrainingArguments("out", 4, num_train_epochs=1, use_cpu=True, report_to=[], save_strategy="no")
+        losses.append(Trainer(tiny_model(), arguments, collator, rows).train().training_loss)
+        assert collator.stats["processed"] == 8 and collator.stats["truncated"] > 0
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
