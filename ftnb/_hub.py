@@ -5,16 +5,20 @@
 # %% auto #0
 __all__ = ['fetching', 'model_config']
 
-# %% ../nbs/01_hub.ipynb #d6939d21
+# %% ../nbs/01_hub.ipynb #95ba52f2
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ._errors import InputError, did_you_mean
+from ._wersa_config import WersaConfig
+from .config._config import Config
 from .config._learning import ModelSettings
 
 # %% ../nbs/01_hub.ipynb #5b3c17aa
@@ -61,38 +65,119 @@ def fetching(name: str, key: str) -> Iterator[None]:
             raise InputError(message) from None
         raise
 
+# %% ../nbs/01_hub.ipynb #99eba3cc
+def _respelled(config: PreTrainedConfig, name: str, value: Any) -> tuple[str, Any]:
+    if name == "rope_theta" and hasattr(config, "rope_parameters"):
+        return "rope_parameters", {name: value}
+    if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
+        return "rope_parameters", {"rope_type" if key == "type" else key: each for key, each in value.items()}
+    return config.attribute_map.get(name, name), value
+
+# %% ../nbs/01_hub.ipynb #7542b996
+def _check_sizes(config: PreTrainedConfig) -> None:
+    "What transformers would find only in the first forward pass."
+    for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
+        if isinstance(size := getattr(config, name, None), int) and size < 1:
+            raise ValueError(f"{name} must be 1 or more.")
+    heads, shared = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
+        raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared}).")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if (kind := rope.get("rope_type", "default")) not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
+        raise ValueError(f"rope_type can't be {kind}, only one of: {', '.join(kinds)}.")
+
 # %% ../nbs/01_hub.ipynb #bb0f8222
 def _overridden(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
     values = config.to_dict()
-    for name, value in overrides.items():
-        key = "rope_parameters" if name == "rope_scaling" else config.attribute_map.get(name, name)
+    for name, given in overrides.items():
+        key, value = _respelled(config, name, given)
         if key not in values:
             raise InputError(
                 f"model.overrides.{name} is not a setting of {config.model_type} models.{did_you_mean(name, values)}"
             )
-        if key == "rope_parameters" and isinstance(value, dict) and "type" in value:
-            value = {"rope_type": value["type"], **value}  # the older spelling, still on model cards
         values[key] = values[key] | value if isinstance(value, dict) and isinstance(values[key], dict) else value
     # These were derived from the sizes; let the config derive them again.
     if "num_hidden_layers" in overrides and "layer_types" not in overrides:
         values.pop("layer_types", None)
     if {"hidden_size", "num_attention_heads"} & overrides.keys() and "head_dim" not in overrides:
         values.pop("head_dim", None)
-    changed = type(config).from_dict(values)
+    ungrouped = values.get("num_key_value_heads", 0) == getattr(config, "num_attention_heads", None)
+    if ungrouped and "num_attention_heads" in overrides and "num_key_value_heads" not in overrides:
+        values["num_key_value_heads"] = overrides["num_attention_heads"]
+    try:
+        changed = type(config).from_dict(values)
+        _check_sizes(changed)
+    except (errors.StrictDataclassError, ArithmeticError, KeyError, TypeError, ValueError) as error:
+        cause = str(error.__cause__ or error).strip('"').rstrip(".")
+        raise InputError(f"These settings make no {config.model_type} model: {cause}. Check model.overrides.") from None
     changed.name_or_path = config.name_or_path
     return changed
 
-# %% ../nbs/01_hub.ipynb #0d387e38
-def model_config(model: ModelSettings) -> PreTrainedConfig:
-    "The config of `model.name`, with `model.overrides` applied."
-    if model.name is None:
-        raise InputError("No model was given. Set model.name, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
-    name = str(Path(model.name).expanduser()) if model.name.startswith("~") else model.name
+# %% ../nbs/01_hub.ipynb #acea3a1f
+def _expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+# %% ../nbs/01_hub.ipynb #afc92189
+def _is_architecture(name: str) -> bool:
+    known = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or name == WersaConfig.model_type
+    return known and not Path(name, "config.json").exists()
+
+# %% ../nbs/01_hub.ipynb #b2947316
+_ALSO_ON_THE_HUB = ("gpt2", "openai-gpt", "ctrl")
+
+# %% ../nbs/01_hub.ipynb #c4eea9f7
+def _published(name: str, trust_remote_code: bool) -> PreTrainedConfig:
+    if _is_architecture(name) and name not in _ALSO_ON_THE_HUB:
+        raise InputError(
+            f"{name} is an architecture, and has no weights or tokenizer. Set model.name to a folder or a Hugging Face "
+            "id, or start from random weights with method=scratch and model.tokenizer, such as gpt2."
+        )
     if Path(name, "adapter_config.json").exists():
         raise InputError(f"{name} holds an adapter, not a model. Set model.name to the model that it was trained on.")
     if Path(name).exists() and not Path(name, "config.json").exists():
         raise InputError(f"{name} has no config.json. Set model.name to a folder written by save_pretrained.")
     with fetching(name, "model.name"):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=model.trust_remote_code)
-    with fetching(name, "model.overrides"):
-        return _overridden(config, model.overrides) if model.overrides else config
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return config
+
+# %% ../nbs/01_hub.ipynb #0bfb8aa8
+def _vocabulary(model: ModelSettings) -> dict[str, Any]:
+    name = _expanded(str(model.tokenizer))
+    with fetching(name, "model.tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=model.trust_remote_code)
+    size, asked = max(tokenizer.get_vocab().values()) + 1, model.overrides.get("vocab_size")
+    if isinstance(asked, int) and asked < size:
+        raise InputError(
+            f"model.overrides.vocab_size is {asked:,}, but {name} has {size:,} tokens. Raise it, or leave it out."
+        )
+    start, end, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+    # Many models never train the pad token's embedding, so it mustn't be one that the text uses.
+    pad = None if pad in (start, end, tokenizer.unk_token_id) else pad
+    return {"vocab_size": size, "bos_token_id": start, "eos_token_id": end, "pad_token_id": pad}
+
+# %% ../nbs/01_hub.ipynb #66f61320
+def _from_scratch(name: str, model: ModelSettings, max_length: int) -> PreTrainedConfig:
+    if model.tokenizer and _is_architecture(name):
+        config: PreTrainedConfig = CONFIG_MAPPING[name]()
+    else:
+        config = _published(name, model.trust_remote_code)
+    vars(config).pop("quantization_config", None)  # it described weights that aren't used
+    text = config.get_text_config()
+    suited = _vocabulary(model) if model.tokenizer else {}
+    if 0 < (getattr(text, "max_position_embeddings", None) or 0) < max_length:
+        suited["max_position_embeddings"] = max_length
+    for key, value in suited.items():
+        if hasattr(text, key):
+            setattr(text, key, value)
+    return _overridden(config, model.overrides)
+
+# %% ../nbs/01_hub.ipynb #0d387e38
+def model_config(settings: Config | ModelSettings) -> PreTrainedConfig:
+    "The config of a run's model, with `model.overrides` applied. `ModelSettings` alone name a model that exists."
+    model = settings.model if isinstance(settings, Config) else settings
+    if model.name is None:
+        raise InputError("No model was given. Set model.name, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
+    if isinstance(settings, Config) and settings.method == "scratch":
+        return _from_scratch(_expanded(model.name), model, settings.data.max_length)
+    config = _published(_expanded(model.name), model.trust_remote_code)
+    return _overridden(config, model.overrides) if model.overrides else config
