@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merged', 'Config', 'from_arguments', 'with_defaults', 'learning_settings']
 
-# %% ../../nbs/config/05_config.ipynb #47febb12
+# %% ../../nbs/config/05_config.ipynb #67bb9612
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -18,6 +18,7 @@ from .._errors import InputError
 from ._data import DataSettings
 from ._learning import LoraSettings, ModelSettings, TrainSettings
 from ._messages import explain, fields
+from ._preference import PreferenceSettings, preference_conflict
 from ._running import FitSettings, RunSettings
 from ._values import Section
 
@@ -82,6 +83,7 @@ class Config(Section):
     data: DataSettings = DataSettings()
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
+    preference: PreferenceSettings = PreferenceSettings()
     run: RunSettings = RunSettings()
     fit: FitSettings = FitSettings()
 
@@ -117,6 +119,8 @@ class Config(Section):
             )
         if self.run.start_over and self.run.resume_from:
             raise ValueError("run.start_over and run.resume_from contradict each other. Remove one.")
+        if conflict := preference_conflict(self):
+            raise ValueError(conflict)
         return self
 
 # %% ../../nbs/config/05_config.ipynb #0279e4c9
@@ -147,17 +151,18 @@ def from_arguments(arguments: list[str]) -> Config:
 # %% ../../nbs/config/05_config.ipynb #e53293c0
 def with_defaults(config: Config) -> Config:
     "`config` with the defaults that depend on other settings filled in."
-    rate = config.train.lr or {"lora": 2e-4, "full": 2e-5, "scratch": 6e-4}[config.method]
-    return config.replace(train={"lr": rate})
+    rate = {"lora": 2e-4, "full": 2e-5, "scratch": 6e-4}[config.method] if config.objective == "sft" else 2e-5
+    return config.replace(train={"lr": config.train.lr or rate})
 
-# %% ../../nbs/config/05_config.ipynb #4bc181bc
-_NOT_LEARNED = {"model.trust_remote_code", "data.cache_dir", "data.max_bad", "data.pad_token"}
+# %% ../../nbs/config/05_config.ipynb #b702cb8d
+_NOT_LEARNED = {"model.trust_remote_code", "data.cache_dir", "data.max_bad", "data.pad_token", "preference.start_from"}
 
 # %% ../../nbs/config/05_config.ipynb #f746fed4
 def learning_settings(config: Config) -> dict[str, Any]:
     "The settings that decide what is learned, by dotted key."
     values, settings = with_defaults(config).model_dump(), {}
-    sections = {"objective", "method", "model", "data", "train"} | ({"lora"} if config.method == "lora" else set())
+    sections = {"objective", "method", "model", "data", "train", "preference"}
+    sections |= {"lora"} if config.method == "lora" else set()
     for key, _ in fields(Config):
         if key.partition(".")[0] in sections and key not in _NOT_LEARNED:
             value = values

@@ -20,7 +20,9 @@ Precision = Literal["fp32", "fp16", "bf16"]
 class ModelSettings(Section):
     "The model to start from."
 
-    name: Location | None = Field(None, description="A Hugging Face id, or a folder that holds the model.")
+    name: Location | None = Field(
+        None, description="A Hugging Face id or a folder. For method scratch, also an architecture such as llama."
+    )
     tokenizer: Location | None = Field(None, description="Another id or folder for the tokenizer.")
     quant: Literal["auto", Quant] = Field(
         "auto", description="How the frozen weights are stored. 4bit is NF4. auto takes the least lossy that fits."
@@ -59,12 +61,15 @@ class TrainSettings(Section):
     steps: Count | None = Field(None, description="Optimiser steps. With epochs too, the smaller wins.")
     batch_size: Count = Field(8, description="Examples in each step, over all devices.")
     lr: Number | None = Field(
-        None, gt=0, description="The peak learning rate. By default 2e-4 for lora, 2e-5 for full, 6e-4 for scratch."
+        None,
+        gt=0,
+        description="The peak learning rate. By default 2e-4 for sft with lora, 6e-4 for scratch, else 2e-5.",
     )
     schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = Field(
         "cosine", description="The rate after warm-up. wsd holds it, then decays over the last fifth."
     )
     warmup: ShareOrCount = Field(0.03, description="A fraction of the run below 1, or a count of steps.")
+    max_warmup: Whole | None = Field(None, description="The most steps that the warm-up may take.")
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = Field(
         "adamw", description="adamw is fused. 8bit needs a quarter of its memory; paged spills to the host."
     )

@@ -25,7 +25,7 @@ def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
         else:
             yield prefix + name, field
 
-# %% ../../nbs/config/04_messages.ipynb #9ec52de4
+# %% ../../nbs/config/04_messages.ipynb #76b742e3
 _KNOWN_ELSEWHERE = {
     "learning_rate": "train.lr",
     "num_train_epochs": "train.epochs",
@@ -39,6 +39,9 @@ _KNOWN_ELSEWHERE = {
     "rank": "lora.r",
     "load_in_4bit": "model.quant",
     "output_dir": "run.output",
+    "num_generations": "preference.generations",
+    "reward_funcs": "preference.rewards",
+    "max_completion_length": "preference.max_new_tokens",
 }
 
 # %% ../../nbs/config/04_messages.ipynb #394fc27e

@@ -42,6 +42,7 @@ class Steps:
 def learning_rates(train: TrainSettings, total: int) -> Callable[[int], float]:
     "The learning rate as a function of the step."
     warmup = round(train.warmup * total) if train.warmup < 1 else int(train.warmup)
+    warmup = warmup if train.max_warmup is None else min(warmup, train.max_warmup)
     name = {"constant": "constant_with_warmup", "wsd": "warmup_stable_decay"}.get(train.schedule, train.schedule)
     options = {"wsd": {"num_decay_steps": total // 5}, "inverse_sqrt": {"timescale": warmup or max(total // 10, 1)}}
     unused = torch.optim.SGD([torch.zeros(1)])
