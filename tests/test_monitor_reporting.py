@@ -163,15 +163,16 @@ figure
 """
 
 
-def test_a_real_kernel_gets_a_bar_and_one_picture():
+def test_a_kernel_with_no_browser_gets_plain_lines_and_still_pictures():
     import nbformat
     from nbclient import execute
 
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK_CELL)])
     outputs = execute(notebook, timeout=300).cells[0].outputs
     text = "".join(output.get("text", "") for output in outputs)
-    assert "█" in text and "\rFinished." in text and not text.startswith("[")
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+    assert "] Finished." in text and "\r" not in text
+    dashboard, plot = (output["data"] for output in outputs if "data" in output)
+    assert "image/png" in dashboard and dashboard["text/plain"].startswith("Finished") and "image/png" in plot
 
 
 def tensorboard_losses():

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['reporting', 'say']
 
-# %% ../../nbs/monitor/05_reporting.ipynb #3e54f7e5
+# %% ../../nbs/monitor/05_reporting.ipynb #0b50d637
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..config._config import Config
 from ._console import draw, say
+from ._dashboard import default_display
 from ._memory import MemoryMonitor
-from ._progress import ProgressMonitor
 from ._trackers import Trackers
 from ..run._events import Event, Listener, stamped
 from ..run._folder import RunFolder
@@ -65,7 +65,7 @@ def reporting(
     folder: RunFolder, config: Config, listeners: Sequence[Listener] = (), display: Listener | None = None
 ) -> Iterator[Listener]:
     "Yields `emit`, which logs an event and passes it to the display, the monitors, the trackers and `listeners`."
-    reporter = _Reporter(folder, ProgressMonitor(config.run.log_every) if display is None else display)
+    reporter = _Reporter(folder, default_display(folder, config.run.log_every) if display is None else display)
     trackers = Trackers(folder, config, reporter.notify)
     reporter.listeners += [trackers, *listeners]
     try:
