@@ -153,10 +153,11 @@ def test_a_failure_while_loading_is_on_record(capsys):
 
 NOTEBOOK_CELL = """
 import sys
-from ftnb import ProgressMonitor
+from ftnb.monitor._dashboard import default_display
 from ftnb.monitor._plots import plot_curves
+from ftnb.run._folder import RunFolder
 events = [{"event": "start", "steps": 4}, {"event": "step", "step": 1, "loss": 2.0}, {"event": "end"}]
-list(map(ProgressMonitor(), events))
+list(map(default_display(RunFolder("run"), 50), events))
 figure = plot_curves(events)
 assert "matplotlib.pyplot" not in sys.modules
 figure

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_memory', 'memory_text', 'MemoryMonitor']
 
-# %% ../../nbs/monitor/01_memory.ipynb #87af7a02
+# %% ../../nbs/monitor/01_memory.ipynb #2aa60b4b
 import os
 import shutil
 import sys
@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from ._callback import AsCallback
 from ._console import say
 from ..run._checkpoints import size_text
 from ..run._events import Event, Listener
@@ -57,10 +58,11 @@ def memory_text(reading: Event) -> str:
     return f"Memory{rank} {reading.get('when', 'now')}: {'; '.join(parts)}."
 
 # %% ../../nbs/monitor/01_memory.ipynb #3dbfa63b
-class MemoryMonitor:
+class MemoryMonitor(AsCallback):
     """A listener that reads GPU, host and disk memory at the start, every so often, and at the end.
 
     `every` is a count of steps or a time. Readings are printed, or passed to `report` as `memory` events.
+    It also works in `callbacks=[...]` of a transformers or TRL trainer.
     """
 
     def __init__(self, every: int | str = "15m", *, report: Listener | None = None) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['how_to_go_on', 'start_heartbeat', 'ProgressMonitor']
 
-# %% ../../nbs/monitor/03_progress.ipynb #5bc6ce8d
+# %% ../../nbs/monitor/03_progress.ipynb #bd9ac995
 import os
 import shutil
 import sys
@@ -13,6 +13,7 @@ import threading
 import time
 
 from ..hardware._machine import platform_of
+from ._callback import AsCallback
 from ._console import draw, duration_text, is_watched, say
 from ._memory import memory_text
 from ._pace import Pace, number, scores, step_text
@@ -82,10 +83,11 @@ def _bar(event: Event, pace: Pace, steps: float | None) -> str:
     return f"{full * done}{empty * (cells - done)} {text}".lstrip()[:width]
 
 # %% ../../nbs/monitor/03_progress.ipynb #ddcc62b6
-class ProgressMonitor:
+class ProgressMonitor(AsCallback):
     """A listener that shows a run's loss, speed and time left, with a summary at its start and end.
 
     Without a terminal or notebook it prints a line `every` so many steps or so long, and at least every five minutes.
+    It also works in `callbacks=[...]` of a transformers or TRL trainer.
     """
 
     def __init__(self, every: int | str = 50) -> None:
