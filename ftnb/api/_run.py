@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/10_run.ipynb #790a2de7
+# %% ../../nbs/api/10_run.ipynb #c4a0be33
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import printable
 from ..config._config import Config
+from ..monitor._console import say
 from ..run._folder import RunFolder
 
 if TYPE_CHECKING:
@@ -57,9 +59,90 @@ class Run:
 
     def chat(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
         "The trained model's answer to a message, or to a list of them with roles."
-        from ftnb.results._generate import answer, trained_model
+        return self.generate([prompt], max_new_tokens=max_new_tokens)[0]
 
-        return answer(*trained_model(self._folder), [prompt], max_new_tokens)[0]
+    def generate(
+        self,
+        prompts: Iterable[str | list[dict[str, Any]]] | str | PathLike[str],
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0,
+        raw: bool = False,
+    ) -> list[str]:
+        """An answer for each prompt in a list, or each row of a file, in order. They are worked out in batches.
+
+        With `raw`, each prompt is text to go on from, and no chat template is applied.
+        """
+        from ftnb.results._ask import generate
+
+        return generate(self._folder, prompts, max_new_tokens, temperature, raw, say)
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        metric: Callable[[str, str], float] | None = None,
+        limit: int = 100,
+        max_new_tokens: int | None = None,
+        report: str | PathLike[str] | None = None,
+    ) -> dict[str, Any]:
+        """The figures `before` and `after` training, the `answers` to the first `limit` rows, and any `warnings`.
+
+        `data` is anything that `train` takes; by default, the run's held-out rows. `metric(answer, wanted)` returns a
+        number, whose mean is reported. `report` names a new HTML file to write.
+        """
+        from ftnb.api._arguments import to_config
+        from ftnb.results._evaluate import evaluate
+
+        path = None if data is None else to_config(self.config, {"data": {"path": data}}).data.path
+        return evaluate(
+            self._folder, path, say, metric=metric, limit=limit, max_new_tokens=max_new_tokens, report=report
+        )
+
+    def export(
+        self,
+        to: str = "merged",
+        out: str | PathLike[str] | None = None,
+        *,
+        dtype: str | None = None,
+        original: bool = False,
+        check: bool = True,
+        overwrite: bool = False,
+        unfinished: bool = False,
+    ) -> Path:
+        """Writes the model as `merged`, `gguf` or `ollama`, compares it with the trained one, and returns its path.
+
+        `dtype` is f16, bf16 or f32, or for a GGUF also q8_0, q4_k_m and the like. `original` merges a QLoRA adapter
+        into the base as it was published, rather than as it was quantised for training.
+        """
+        from ftnb.results._export import Order, export
+
+        order = Order(to, dtype, original)
+        return export(self._folder, order, out, say, check=check, overwrite=overwrite, unfinished=unfinished)
+
+    def push(
+        self,
+        repo: str | None = None,
+        what: str | None = None,
+        *,
+        dtype: str | None = None,
+        public: bool = False,
+        overwrite: bool = False,
+        unfinished: bool = False,
+    ) -> str:
+        "Uploads the `adapter`, or the `merged`, `gguf` or `ollama` export, to Hugging Face, and returns its address."
+        from ftnb.results._push import push
+
+        return push(
+            self._folder, repo, what, say, dtype=dtype, public=public, overwrite=overwrite, unfinished=unfinished
+        )
+
+    def _repr_html_(self) -> str:
+        from ftnb.results._findings import run_evaluation
+        from ftnb.results._report import run_report
+
+        state = self.status
+        return run_report(self._folder, run_evaluation(self._folder, state == "finished"), state)
 
     def __repr__(self) -> str:
         status, config = self._folder.status(), self.config

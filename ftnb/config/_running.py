@@ -5,18 +5,29 @@
 # %% auto #0
 __all__ = ['RunSettings', 'FitSettings']
 
-# %% ../../nbs/config/03_running.ipynb #45516794
+# %% ../../nbs/config/03_running.ipynb #b085dc2f
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ._values import AutoOrCount, Count, Duration, Interval, Limit, Location, Section
+from ._values import AutoOrCount, Count, Duration, Interval, Limit, Location, Section, seconds
 
 # %% ../../nbs/config/03_running.ipynb #37d05628
 _Trackers = Annotated[
     list[Literal["wandb", "tensorboard"]],
     BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
 ]
+
+# %% ../../nbs/config/03_running.ipynb #9b4da068
+def _report_time(value: object) -> str:
+    if str(value).lower() in ("0", "0s", "0m", "false", "off", "none"):  # YAML reads off as false
+        return "0"
+    if value != "auto":
+        seconds(str(value))
+    return str(value)
+
+
+_ReportTime = Annotated[str, BeforeValidator(_report_time)]
 
 # %% ../../nbs/config/03_running.ipynb #afb9d2eb
 class RunSettings(Section):
@@ -38,6 +49,12 @@ class RunSettings(Section):
         False, description="Also keep the checkpoint with the lowest held-out loss, and make it the result."
     )
     patience: Count | None = Field(None, description="Finish after this many evaluations without a lower loss.")
+    report_time: _ReportTime = Field(
+        "auto",
+        description="The most time that the report spends answering held-out prompts, such as 5m. 0 answers none. "
+        "auto is as long as the steps took, up to 2m.",
+    )
+    merge: bool = Field(False, description="When training ends, also write a merged 16-bit model to merged/.")
     resume_from: Location | None = Field(None, description="A checkpoint or run folder to carry on from.")
     start_over: bool = Field(False, description="Discard the run in the output folder and begin again.")
     trackers: _Trackers = Field([], description="Where else to report: wandb, tensorboard.")

@@ -27,7 +27,7 @@ def lora_scale(settings: Mapping[str, Any], rank: int, name: str = "") -> float:
 def _delta(parts: Mapping[str, Lazy], experts: int, scale: float, expert: int, rows: slice = slice(None)) -> Tensor:
     down = parts["A"].load().unflatten(0, (experts, -1))[expert]
     up = parts["B"].load().unflatten(1, (-1, experts))[rows, :, expert]
-    return up.float() @ down.float() * scale
+    return torch.mm(up.float(), down.float()) * scale
 
 # %% ../../nbs/results/05_experts.ipynb #f7fc6004
 def _stacked_delta(parts: Mapping[str, Lazy], experts: int, scale: float, turned: bool) -> Tensor:
@@ -66,7 +66,7 @@ def spread_over_experts(
                 continue
             scale = lora_scale(settings, parts["A"].shape[0] // experts, name)
             pieces = _pieces(owner, weight, shape)
-            found = {piece: place for names, *place in pieces for piece in names if piece in stored}
+            found = {piece: (expert, rows) for names, expert, rows in pieces for piece in names if piece in stored}
             if name in stored:
                 turned = getattr(module, "is_transposed", False)
                 loads = {name: partial(_stacked_delta, parts, experts, scale, turned)}

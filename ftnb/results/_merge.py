@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merged', 'merge', 'natural_dtype', 'write_merged']
 
-# %% ../../nbs/results/06_merge.ipynb #43bdd956
+# %% ../../nbs/results/06_merge.ipynb #748d03fc
 import json
 import math
 import re
@@ -33,6 +33,7 @@ from ..config._config import Config
 from ..config._learning import ModelSettings
 from ..models._load import DTYPES, skeleton
 from ._experts import lora_scale, spread_over_experts
+from ._generate import trained_tokens
 from ._stored import Lazy, own_code, stored_tensors, tensors_in, unpacked, write_tensors
 from ..run._record import CONFIG, RECORD
 from ..run._sealed import SEAL
@@ -42,7 +43,7 @@ def _as_quantised(weight: Tensor, quant: str) -> Tensor:
     weight = weight.to("cuda" if torch.cuda.is_available() else "cpu").contiguous()
     if quant == "8bit":
         packed, scales, _ = bnb.int8_vectorwise_quant(weight.half())
-        return (packed * (scales[:, None] / 127)).cpu()
+        return torch.mul(packed, scales[:, None] / 127).cpu()
     return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")).cpu()
 
 # %% ../../nbs/results/06_merge.ipynb #10d069db
@@ -184,8 +185,7 @@ def _require_match(name: str, parts: Mapping[str, Lazy], shape: tuple[int, ...] 
 # %% ../../nbs/results/06_merge.ipynb #2f996c43
 def _adapted(config: Config, adapter: Path, original: bool) -> Merged:
     settings, updates = json.loads((adapter / "adapter_config.json").read_bytes()), _updates(adapter)
-    indices = settings.get("trainable_token_indices") or []
-    tokens = next(iter(indices.values())) if isinstance(indices, dict) else indices
+    tokens = trained_tokens(adapter)
     model, source = skeleton(config, _base_architecture(config, tokens)), str(config.model.name)
     stored, packed = unpacked(stored_tensors(source))
     names, shapes = _loaded_names(model, stored), {name: tuple(t.shape) for name, t in model.state_dict().items()}
