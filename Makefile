@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: test demo lint export
+.PHONY: test demo bench lint export
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
@@ -10,6 +10,10 @@ test: lint
 
 demo: $(READY)
 	$(BIN)/ftnb demo
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed.py $(FILES)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/counts.py $(FILES)
 
 lint: $(READY)
 	$(BIN)/python scripts/check_export.py
@@ -27,4 +31,6 @@ $(READY): settings.ini constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftnb needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@# Colab's ipywidgets, beside the current one: the form is tested under both.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0
 	touch $@

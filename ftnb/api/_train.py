@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/api/12_train.ipynb #c7b33bae
+# %% ../../nbs/api/12_train.ipynb #fb7df671
+import os
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -37,16 +38,21 @@ def _launch(config: Config, listeners: Sequence[Callable[[dict[str, Any]], None]
     from ftnb.hardware._faults import preflight
     from ftnb.hardware._machine import detect
     from ftnb.monitor._reporting import say
+    from ftnb.results._finish import finish
     from ftnb.results._generate import forget_models
 
     forget_models()
-    free_memory()
+    if torch.cuda.is_initialized():
+        free_memory()
     try:
         hardware = detect()
         preflight(config, hardware, say)
         job = make_job(config, hardware)
         with torch.random.fork_rng(devices=[]):  # training seeds the generator, which is the caller's too
             launch(job, listeners, started)
+        if job.folder.status().state == "finished" and os.environ.get("RANK", "0") == "0":
+            free_memory()  # the report loads the result afresh, as a user would
+            finish(job.folder, say, job.config.run)
         return job.folder.path
     except BaseException as error:
         failure = _without_frames(error)

@@ -1,0 +1,138 @@
+"""ftnb and its peers, each training the same adapter on the same tokens, and reporting after every step."""
+
+import io
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+import ftnb
+from ftnb.data._prepare import prepare
+from ftnb.hardware._machine import choose_precision, detect
+from ftnb.models._load import DTYPES
+
+MODEL, RATE, SEED = "HuggingFaceTB/SmolLM2-135M-Instruct", 2e-4, 42
+DATA = Path(__file__).parents[2] / "shared" / "data"
+WORKLOADS = [DATA / name for name in ("gsm8k_train.jsonl", "short_answers.csv", "policy_chats.jsonl")]
+
+
+@dataclass(frozen=True)
+class Contender:
+    tool: str  # ftnb, TRL or transformers + peft
+    micro_batch: int | None = None  # examples; for ftnb, tokens
+    padding_free: bool = False
+    recompute: bool | None = None  # None is the tool's default
+
+    def __str__(self) -> str:
+        if self.micro_batch is None:
+            return f"{self.tool} at its defaults"
+        return f"{self.tool}, micro-batch {self.micro_batch}{', padding-free' * self.padding_free}"
+
+
+def rows_of(path: Path, count: int) -> list[dict]:
+    """The first examples of a file as ids and labels, so that every contender trains the same tokens."""
+    config = ftnb.Config(model=MODEL, data={"path": path, "limit": count * 2, "eval_size": 0, "max_length": 4096})
+    examples = prepare(config, lambda _: None).train
+    return [{"input_ids": examples[i].ids.tolist(), "labels": examples[i].labels.tolist()} for i in range(count)]
+
+
+def tokens(rows: list[dict]) -> int:
+    return sum(len(row["input_ids"]) for row in rows)
+
+
+def warm_up_rows(rows: list[dict]) -> list[dict]:
+    return [{"input_ids": row["input_ids"][-32:], "labels": row["input_ids"][-32:]} for row in rows]
+
+
+def _ftnb(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, place: str) -> None:
+    recompute = {None: "auto", True: "all", False: 0}[contender.recompute]
+    ftnb.train(
+        model={"name": MODEL, "quant": quant},
+        data={"path": rows, "shuffle": False, "eval_size": 0, "max_length": 4096},
+        train={"batch_size": batch, "lr": RATE, "schedule": "constant", "warmup": 0, "seed": SEED},
+        fit={"devices": 1, "micro_tokens": contender.micro_batch, "recompute": recompute},
+        run={"output": place},
+        listeners=[lambda event: event["event"] == "step" and after_step(event["loss"])],
+    )
+
+
+def _peer_model(quant: str, dtype: torch.dtype):
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)} if quant == "4bit" else {}
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(SEED)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, device_map=device, use_kernels=False, **options)
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"))
+
+
+def _trl(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, place: str) -> None:
+    class Report(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                after_step(logs["loss"])
+
+    precision, micro_batch = choose_precision("auto", detect())[0], contender.micro_batch or batch
+    settings = SFTConfig(
+        place,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=batch // micro_batch,
+        padding_free=contender.padding_free,
+        **({} if contender.recompute is None else {"gradient_checkpointing": contender.recompute}),
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        train_sampling_strategy="sequential",
+        max_length=None,
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+    )
+    settings._n_gpu = min(settings.n_gpu, 1)  # or a second GPU doubles the batch
+    model, tokenizer = _peer_model(quant, DTYPES[precision]), AutoTokenizer.from_pretrained(MODEL)
+    data = Dataset.from_list(rows)
+    SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Report()]).train()
+
+
+def _by_hand(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, _: str) -> None:
+    """transformers + peft in the barest loop, with the model's own loss."""
+    dtype = DTYPES[choose_precision("auto", detect())[0]]
+    model = _peer_model(quant, dtype).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0.0, fused=True)
+    scaler = torch.amp.GradScaler(model.device.type, enabled=dtype == torch.float16)
+    collate = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=contender.padding_free)
+    for first in range(0, len(rows), batch):
+        step, total = rows[first : first + batch], 0
+        labels = sum(label != -100 for row in step for label in row["labels"][1:])
+        for start in range(0, batch, contender.micro_batch):
+            inputs = {
+                key: value.to(model.device)
+                for key, value in collate(step[start : start + contender.micro_batch]).items()
+            }
+            with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+                loss = model(**inputs, num_items_in_batch=labels, use_cache=False).loss
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        after_step(float(total))
+
+
+def train(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable[[float], None]) -> None:
+    """Trains on `rows`, `batch` at a step, and calls `after_step` with each step's loss."""
+    tool = {"ftnb": _ftnb, "TRL": _trl, "transformers + peft": _by_hand}[contender.tool]
+    with tempfile.TemporaryDirectory() as place, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        tool(contender, rows, batch, quant, after_step, place)

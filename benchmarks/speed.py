@@ -1,0 +1,159 @@
+"""Tokens a second: ftnb against TRL's defaults and the best-tuned peer.
+
+python benchmarks/speed.py [FILE ...]
+
+Each contender trains in a process of its own. After a warm-up step they take turns, a step each on the same rows, and
+the medians are reported. The best peer is found first, by raising each peer's micro-batch size while that helps.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import shutil
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+
+import torch
+from contenders import WORKLOADS, Contender, rows_of, tokens, train, warm_up_rows
+
+from ftnb.hardware._machine import choose_precision, detect
+from ftnb.models._load import DTYPES
+
+BATCH = 8
+FLOP_PER_TOKEN = 4 * 134.5e6  # two products with each of the model's weights: forward, and back to the input
+OURS, DEFAULTS = Contender("ftnb"), Contender("TRL")
+# Forked from a server that has done the imports, where no CUDA context is at stake.
+PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+
+
+def _serve(pipe, place: str, *arguments) -> None:
+    def after_step(loss: float) -> None:
+        nonlocal began
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        pipe.send((time.perf_counter() - began, loss))
+        pipe.recv()
+        began = time.perf_counter()
+
+    began, tempfile.tempdir, os.environ["FTNB_CACHE"] = time.perf_counter(), place, place
+    try:
+        train(*arguments, after_step)
+    except torch.OutOfMemoryError:
+        pipe.send(None)
+
+
+class Runner:
+    """A contender that has warmed up, and waits to be told to take its next step."""
+
+    def __init__(self, contender: Contender, rows: list[dict], batch: int, quant: str) -> None:
+        (self.pipe, theirs), self.place = PROCESSES.Pipe(), tempfile.mkdtemp()
+        arguments = (theirs, self.place, contender, warm_up_rows(rows[:batch]) + rows, batch, quant)
+        self.process = PROCESSES.Process(target=_serve, args=arguments)
+        self.process.start()
+        theirs.close()
+        self.pipe.recv()
+
+    def step(self, patience: float | None = None) -> tuple[float, float] | None:
+        """Seconds and loss, or None if it ran out of memory or patience."""
+        self.pipe.send(True)
+        return self.pipe.recv() if self.pipe.poll(patience) else None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        shutil.rmtree(self.place)
+
+
+def best_peer(rows: list[dict], quant: str) -> Contender:
+    # A CPU takes minutes over a step of long rows, so there the trial step is cut to about 4,000 tokens.
+    batch = next((n for n in (8, 4) if torch.cuda.is_available() or tokens(rows[:n]) <= 4000), 2)
+    times: dict[Contender, float] = {}
+    for tool in ("transformers + peft", "TRL"):
+        for padding_free in (False, True):
+            for size in (size for size in (1, 2, 4, 8)[padding_free:] if size <= batch):
+                peer, fastest = Contender(tool, size, padding_free, recompute=False), min(times.values(), default=None)
+                with closing(Runner(peer, rows[:batch], batch, quant)) as runner:
+                    result = runner.step(fastest and fastest * 1.25)
+                print(
+                    f"  {peer}: {f'{tokens(rows[:batch]) / result[0]:,.0f} tokens/s' if result else 'slower'}",
+                    flush=True,
+                )
+                if result:
+                    times[peer] = result[0]
+                elif not torch.cuda.is_available():  # a GPU may need a large micro-batch before it gains
+                    break
+    return min(times, key=times.get)
+
+
+def ceiling() -> float:
+    """FLOP/s of one large matrix product."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    matrix, times = torch.randn(size, size, device=device).to(DTYPES[choose_precision("auto", detect())[0]]), []
+    for _ in range(10):
+        began = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+def race(rows: list[dict], quant: str, steps: dict[Contender, int]) -> dict[Contender, list[tuple[float, float]]]:
+    results = {contender: [] for contender, count in steps.items() if count}
+    with ExitStack() as stack:
+        runners = {each: stack.enter_context(closing(Runner(each, rows, BATCH, quant))) for each in results}
+        for step in range(max(steps.values())):
+            for contender, runner in list(runners.items())[:: -1 if step % 2 else 1]:
+                if step < steps[contender] and (result := runner.step()):
+                    results[contender].append(result)
+                elif step < steps[contender]:
+                    print(f"  {contender} ran out of memory")
+                    steps[contender] = 0
+    return {contender: timed for contender, timed in results.items() if timed}
+
+
+def computed_tokens(rows: list[dict]) -> int:
+    shared = len(os.path.commonprefix([row["input_ids"] for row in rows]))
+    return tokens(rows) - shared * (len(rows) - 1)
+
+
+def report(rows: list[dict], results: dict, flops: float) -> None:
+    steps = [rows[first : first + BATCH] for first in range(0, len(rows), BATCH)]
+    for contender, timed in results.items():
+        speed = median(tokens(step) / seconds for step, (seconds, _) in zip(steps, timed, strict=False))
+        ratios = [seconds / ours for (seconds, _), (ours, _) in zip(timed, results[OURS], strict=False)]
+        versus = f"; ftnb is {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" * (contender != OURS)
+        print(f"{contender}: {speed:,.0f} tokens/s{versus}; losses", *(f"{loss:.3f}" for _, loss in timed))
+    computed = median(computed_tokens(step) / seconds for step, (seconds, _) in zip(steps, results[OURS], strict=True))
+    print(f"ftnb computes {computed:,.0f} tokens/s, {computed * FLOP_PER_TOKEN / flops:.0%} of the ceiling", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, default=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument(
+        "--default-steps", type=int, default=2, help="steps for TRL's defaults, which are slow on a CPU"
+    )
+    parser.add_argument("--no-nf4", action="store_true", help="don't repeat the first file in NF4")
+    options = parser.parse_args()
+    if missing := [str(path) for path in options.files if not path.exists()]:
+        parser.error(f"no such file: {', '.join(missing)}. Name a data file of your own.")
+    PROCESSES.set_forkserver_preload(["contenders", "ftnb.api._launch"])
+    hardware, flops = detect(), ceiling()
+    device = hardware.gpus[0].name if hardware.gpus else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    print(f"{device}; {choose_precision('auto', hardware)[0]}; matrix products reach {flops / 1e9:,.0f} GFLOP/s")
+    for path, quant in [
+        *((path, "none") for path in options.files),
+        *[(options.files[0], "4bit")] * (not options.no_nf4),
+    ]:
+        rows = rows_of(path, options.steps * BATCH)
+        print(f"\n{path.name}, quant {quant}, {tokens(rows) // options.steps:,} tokens a step", flush=True)
+        steps = {OURS: options.steps, best_peer(rows, quant): options.steps, DEFAULTS: options.default_steps}
+        report(rows, race(rows, quant, steps), flops)
+
+
+if __name__ == "__main__":
+    main()
