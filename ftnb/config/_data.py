@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Columns', 'RoleTemplates', 'DataSettings']
 
-# %% ../../nbs/config/01_data.ipynb #82e1996a
+# %% ../../nbs/config/01_data.ipynb #d615096c
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ._values import Count, Location, Number, Section, ShareOrCount
+from ._values import Count, Location, Number, Section, ShareOrCount, Whole
 
 # %% ../../nbs/config/01_data.ipynb #f016a14a
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -69,6 +69,7 @@ class DataSettings(Section):
     eval_size: ShareOrCount | None = Field(
         None, description="Rows to hold out: a fraction below 1, a count, or 0 for none. By default 5%, at most 200."
     )
+    train_size: Count | None = Field(None, description="Train on this many rows, drawn by the seed; hold out the rest.")
     subset: _Name | None = Field(None, description="Which configuration of a Hugging Face data set to use.")
     split: _Name | None = Field(None, description="Which split to train on. By default train, or else the first.")
     eval_split: _Name | None = Field(None, description="A split to hold out, from eval_path or else from path.")
@@ -102,6 +103,7 @@ class DataSettings(Section):
     max_bad: Number = Field(0.1, le=1, description="Stop when more than this share of the rows can't be used.")
     shuffle: bool = Field(True, description="Shuffle each epoch. false keeps the order of the file.")
     limit: Count | None = Field(None, description="Use only the first rows.")
+    show: Whole = Field(0, description="Log this many rows, as the model sees them, when training starts.")
     cache_dir: Location | None = Field(
         None, description="Where tokens are kept between runs. By default $FTNB_CACHE, or ~/.cache/ftnb."
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gather_facts', 'refusal', 'Audit', 'Refused']
 
-# %% ../../nbs/data/14_audit.ipynb #b05648f2
+# %% ../../nbs/data/14_audit.ipynb #98529237
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError
+from .._errors import InputError, printable
 from ftnb.data._display import (
     Facts,
     Stretches,
@@ -21,6 +21,7 @@ from ftnb.data._display import (
     as_text,
     counted,
     example_html,
+    example_text,
     finding_lines,
     histogram_html,
     overview_html,
@@ -160,6 +161,10 @@ class Audit:
 
     def _shown(self) -> list[tuple[str, Stretches]]:
         return [(name, _stretches(example, self._tokenizer)) for name, example in self._first()]
+
+    def _samples(self) -> list[str]:
+        legend = "what is learned is ⟦in brackets⟧"
+        return [f"{printable(name)} ({legend})\n{example_text(parts, colour=False)}" for name, parts in self._shown()]
 
     def _text(self, colour: bool) -> str:
         return as_text(self._facts, self._shown(), colour)

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Prepared', 'prepare']
 
-# %% ../../nbs/data/15_prepare.ipynb #b557a7c8
+# %% ../../nbs/data/15_prepare.ipynb #da6fe236
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,8 @@ def _formatter(config: Config, model: PreTrainedConfig | None) -> ChatFormatter:
     formatter = ChatFormatter(tokenizer, **rules)
     if config.method == "scratch":
         tokenizer.unk_token = tokenizer.unk_token or tokenizer.eos_token
-        formatter._new_token_ids = []
+        rows = model.vocab_size if model else len(tokenizer)
+        formatter._new_token_ids = [token for token in formatter._written_ids if token >= rows]  # to make room for them
     elif model is not None:
         learned = [tokenizer.eos_token_id, *_learned_stops(str(config.model.name), model)]
         if formatter.stop_ids[0] not in learned:
@@ -87,6 +88,7 @@ def _code() -> str:
 # %% ../../nbs/data/15_prepare.ipynb #313de0d0
 def _key(sources: list[Source], config: Config, formatter: ChatFormatter, limits: tuple[int, int]) -> str:
     elsewhere = {"path", "eval_path", "eval_size", "eval_split", "shuffle", "cache_dir", "max_bad", "template"}
+    elsewhere |= {"train_size", "show"}
     data, tokenizer = config.data, formatter.tokenizer
     files = [(source.identity(data), suffix(source.location)) for source in sources]
     vocabulary = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
@@ -127,10 +129,12 @@ def _drawn(examples: Examples, size: float, seed: int) -> NDArray[np.bool_]:
 # %% ../../nbs/data/15_prepare.ipynb #de78c277
 def _split(examples: Examples, config: Config) -> tuple[Examples, Examples]:
     groups, size = len(np.unique(examples.groups)), config.data.eval_size
+    spare = max(0, groups - (config.data.train_size or groups))
     if size and 0 < groups <= size:
         raise InputError(f"data.eval_size is {size}, which leaves none of the {groups:,} rows to train on. Lower it.")
-    held = _drawn(examples, min(groups // 20, 200) if size is None else size, config.train.seed)
-    return Examples(examples.folder, ~held), Examples(examples.folder, held)
+    usual = spare if config.data.train_size else min(groups // 20, 200)
+    held, unused = (_drawn(examples, count, config.train.seed) for count in (usual if size is None else size, spare))
+    return Examples(examples.folder, ~held & ~unused), Examples(examples.folder, held)
 
 # %% ../../nbs/data/15_prepare.ipynb #a321fe0d
 @dataclass(frozen=True)
@@ -171,9 +175,9 @@ def prepare(config: Config, notify: Notify) -> Prepared:
     "The examples for `config`, or an `InputError` if training on them would be a mistake."
     data, notices = config.data, list[str]()
     require_data(data)
-    model = model_config(config.model).get_text_config() if config.model.name or not config.model.tokenizer else None
+    model = model_config(config).get_text_config() if config.model.name or not config.model.tokenizer else None
     formatter = _formatter(config, model)
-    size = len(formatter.tokenizer) if model is None or config.method == "scratch" else model.vocab_size
+    size = len(formatter.tokenizer) if model is None else model.vocab_size
     limits = _max_length(data, model, notices.append), max([size, *(token + 1 for token in formatter._new_token_ids)])
     examples, tally = _tokens(find_sources(data, notices.append), config, formatter, limits)
     problem, held_tally = refusal(tally, data.max_bad, _described(data.path, data)), Tally()
@@ -181,11 +185,13 @@ def prepare(config: Config, notify: Notify) -> Prepared:
         held_out, held_tally = _tokens(sources, config.replace(data={"limit": None}), formatter, limits)
         problem = refusal(held_tally, data.max_bad, "the held-out data")
         train, held_out = (
-            examples,
+            _split(examples, config.replace(data={"eval_size": 0}))[0],
             Examples(held_out.folder, _drawn(held_out, data.eval_size or np.inf, config.train.seed)),
         )
     else:
         train, held_out = _split(examples, config)
+    if (data.train_size or 0) > (rows := len(np.unique(train.groups))):
+        notices.append(f"There are only {rows:,} rows to train on, not the {data.train_size:,} that were asked for.")
     tally.notices = list(
         dict.fromkeys(notices + tally.notices + held_tally.notices + _chat_notices(formatter, size, tally))
     )
@@ -197,4 +203,6 @@ def prepare(config: Config, notify: Notify) -> Prepared:
         raise Refused(problem, audit)
     for notice in tally.notices:
         notify(notice)
+    for sample in replace(audit, _show=data.show)._samples():
+        notify(sample)
     return Prepared(train, held_out, formatter, audit, _fingerprint(train, held_out), data)
