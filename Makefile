@@ -2,11 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: test demo bench lint export
+PLATFORM_PYTHON ?= python3.13
+PLATFORM := .venv-platforms/bin
+CORE_TESTS := tests/test_equality.py tests/test_train.py tests/test_survival.py tests/test_promise.py
+
+.PHONY: test test-platforms test-install demo bench docs lint export
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	$(BIN)/pytest -n 2 -q
+
+# Installing ftnb over the platforms' packages must add ftnb and change nothing else.
+test-platforms: .venv-platforms/.installed
+	$(PLATFORM)/pip freeze --exclude ftnb > .venv-platforms/before.txt
+	$(PLATFORM)/pip install --quiet ".[wandb,tensorboard,gguf]"
+	$(PLATFORM)/pip freeze --exclude ftnb | diff .venv-platforms/before.txt -
+	$(PLATFORM)/pytest -n 2 -q $(CORE_TESTS)
+
+test-install: $(READY)
+	$(BIN)/python scripts/check_install.py
 
 demo: $(READY)
 	$(BIN)/ftnb demo
@@ -33,4 +47,10 @@ $(READY): settings.ini constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# Colab's ipywidgets, beside the current one: the form is tested under both.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0
+	touch $@
+
+.venv-platforms/.installed: settings.ini
+	$(PLATFORM_PYTHON) -m venv .venv-platforms
+	$(PLATFORM)/python scripts/oldest.py > .venv-platforms/pins.txt
+	$(PLATFORM)/pip install --quiet --no-compile --requirement .venv-platforms/pins.txt pytest pytest-xdist hypothesis
 	touch $@
