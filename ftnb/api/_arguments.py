@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_config']
 
-# %% ../../nbs/api/00_arguments.ipynb #9229c629
+# %% ../../nbs/api/00_arguments.ipynb #84f07e34
 import hashlib
 import json
 import math
@@ -17,6 +17,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from .._errors import InputError
+from ._trl_start import with_earlier_run
 from ..config._config import Config, merged
 from ..data._cache import cache_root, cached
 from ..data._read import without_nulls
@@ -117,5 +118,5 @@ def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, s
     sources = {key: data[key] for key in ("path", "eval_path") if _in_memory(data.get(key))}
     if data:
         changes["data"] = {key: value for key, value in data.items() if key not in sources}
-    config = (config or Config()).replace(**changes)
+    config = with_earlier_run((config or Config()).replace(**changes))
     return _with_stored(config, sources) if sources else config

@@ -205,8 +205,11 @@ class ChatFormatter:
         self, messages: str | Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None
     ) -> list[int]:
         "The tokens after which the model writes its answer to a question, or its next turn in a chat."
-        text = self._template.render(self._template.adapt(self._messages(messages)), as_tools(tools), prompt=True)
+        text = self._prompt(self._messages(messages), as_tools(tools))
         return list(self._tokenize([text.encode(errors="replace").decode()])[0].ids)
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        return self._template.render(self._template.adapt(messages), tools, prompt=True)
 
     def save(self, folder: str | PathLike[str]) -> None:
         "Writes the tokenizer with the template as it was trained, which stock transformers then uses."

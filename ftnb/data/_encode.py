@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tally', 'within_vocabulary', 'encode_rows']
 
-# %% ../../nbs/data/12_encode.ipynb #6c630727
+# %% ../../nbs/data/12_encode.ipynb #5591aa96
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,9 +15,10 @@ import numpy as np
 
 from .._errors import InputError
 from ..config._config import Config
+from ._cache import digest
 from ._chat import ChatFormatter, labelled
 from ._examples import IGNORE, Entry, Example
-from ._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens
+from ._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, prompt_and_reference
 from ._spans import Piece
 from ._text import Unusable
 
@@ -33,6 +34,7 @@ class Tally:
     too_long: int = 0
     answers_cut: int = 0
     chats: int = 0
+    beside: str = ""  # a hash of what is learned from besides the tokens: labels, and what rewards are given
     shapes: dict[str, int] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
@@ -72,10 +74,11 @@ def _require_objective(row: Row, objective: str) -> None:
         )
     if objective == "sft" and isinstance(row, PromptOnly):
         raise Unusable("no answer to learn", "Add answers. Prompts alone suit objective=grpo.")
-    usable = {"dpo": (Preference,), "kto": (Preference, Rated), "grpo": (PromptOnly, Conversation)}
+    usable = {"dpo": (Preference,), "kto": (Rated,), "grpo": (PromptOnly, Conversation)}
     if objective in usable and not isinstance(row, usable[objective]):
         needs = {"dpo": "a chosen and a rejected answer", "kto": "a good or bad label", "grpo": "a prompt"}[objective]
-        raise Unusable(f"objective={objective} needs {needs}", "For plain examples, set objective=sft.")
+        fits = next((other for other, kinds in usable.items() if type(row) is kinds[0]), "sft")
+        raise Unusable(f"objective={objective} needs {needs}", f"This row suits objective={fits}.")
 
 # %% ../../nbs/data/12_encode.ipynb #c86dd4d6
 def _pieces(row: Row, formatter: ChatFormatter, config: Config, reach: int) -> list[Piece]:
@@ -86,8 +89,10 @@ def _pieces(row: Row, formatter: ChatFormatter, config: Config, reach: int) -> l
         return [Piece(row.text, [])]
     if isinstance(row, Preference):
         chats, train_on = [row.prompt + row.chosen, row.prompt + row.rejected], "last"
-    elif isinstance(row, PromptOnly):
-        return [Piece(formatter.tokenizer.decode(formatter.prompt_ids(row.messages, row.tools)), [])]
+    elif config.objective == "grpo" and isinstance(row, PromptOnly | Conversation):
+        if not (prompt := prompt_and_reference(row)[0]):
+            raise Unusable("no prompt")
+        return [Piece(formatter._prompt(prompt, row.tools)[:reach], [])]
     elif isinstance(row, Conversation | Rated):
         chats, train_on = [row.messages], "last" if isinstance(row, Rated) else config.data.train_on
     else:
@@ -196,8 +201,11 @@ def _fitted(row: Row, examples: list[Example], too_long: str, limit: int, tally:
         raise InputError(f"{row.name} is too long, and data.too_long is error. {fix}")
     cut = [Example(example.ids[:limit], example.labels[:limit]) for example in examples]
     cut = [example for example in cut if (example.labels[1:] != IGNORE).any()]
+    if isinstance(row, Preference) and (len(cut) < 2 or np.array_equal(cut[0].ids, cut[1].ids)):
+        cut = []  # nothing is left to compare
     if too_long == "drop" or not cut:
-        _record(tally.dropped, "too long" if too_long == "drop" else "too long: the answer is cut off", row, fix)
+        had_answer = too_long != "drop" and (examples[0].labels != IGNORE).any()
+        _record(tally.dropped, "too long: the answer is cut off" if had_answer else "too long", row, fix)
         return []
     if any((example.labels[limit:] != IGNORE).any() for example in examples):
         tally.answers_cut += 1
@@ -256,6 +264,8 @@ def encode_rows(
                 example.labels[:1] = IGNORE
                 yield Entry(example, row.name, number, continues=position > 0)
         tally.kept += bool(examples) and is_new
+        if examples and config.objective in ("kto", "grpo"):
+            tally.beside = digest([tally.beside, row.good if isinstance(row, Rated) else ascii(row.cells)])
         for note in dict.fromkeys(row.notes if examples else ()):
             _record(tally.notes, note, row)
     yield from blocks.finish()

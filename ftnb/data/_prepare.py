@@ -107,7 +107,7 @@ def _tokens(
 ) -> tuple[Examples, Tally]:
     def build(draft: Path) -> None:
         tally = Tally()
-        rows = rows_in(sources, config.data, tally.notices.append, config.data.limit)
+        rows = rows_in(sources, config.data, tally.notices.append, config.data.limit, config.objective == "grpo")
         with tqdm(rows, "Tokenizing", config.data.limit, leave=False, unit=" rows", delay=2, mininterval=1) as watched:
             write_examples(draft, encode_rows(watched, formatter, config, *limits, tally))
         if _key(sources, config, formatter, limits) != key:
@@ -151,12 +151,14 @@ class Prepared:
     def held_out_rows(self) -> Iterator[Row]:
         "The rows that the held-out examples came from, read again."
         wanted = set(self.held_out.rows.tolist())
-        rows = read_rows(self.data, held_out=self.held_out.folder != self.train.folder) if wanted else ()
+        apart = self.held_out.folder != self.train.folder
+        rows = read_rows(self.data, held_out=apart, prompts_suffice=True) if wanted else ()
         return (row for number, row in zip(range(max(wanted, default=0) + 1), rows, strict=False) if number in wanted)
 
 # %% ../../nbs/data/15_prepare.ipynb #be0e1c4e
-def _fingerprint(train: Examples, held_out: Examples) -> str:
-    return digest([hashlib.sha256(examples.digests.tobytes()).hexdigest() for examples in (train, held_out)])
+def _fingerprint(train: Examples, held_out: Examples, beside: str) -> str:
+    tokens = [hashlib.sha256(examples.digests.tobytes()).hexdigest() for examples in (train, held_out)]
+    return digest([*tokens, beside] if beside else tokens)
 
 # %% ../../nbs/data/15_prepare.ipynb #e7fbe42b
 def _chat_notices(formatter: ChatFormatter, vocabulary: int, tally: Tally) -> list[str]:
@@ -205,4 +207,6 @@ def prepare(config: Config, notify: Notify) -> Prepared:
         notify(notice)
     for sample in replace(audit, _show=data.show)._samples():
         notify(sample)
-    return Prepared(train, held_out, formatter, audit, _fingerprint(train, held_out), data)
+    return Prepared(
+        train, held_out, formatter, audit, _fingerprint(train, held_out, tally.beside + held_tally.beside), data
+    )
