@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['name_of', 'function_named', 'importable']
 
-# %% ../../nbs/config/10_callables.ipynb #0484a6c6
+# %% ../../nbs/config/10_callables.ipynb #6634d74d
 import hashlib
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
 from importlib import import_module
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -62,8 +62,8 @@ def name_of(function: Callable[..., Any], called: str | None = None) -> str:
 # %% ../../nbs/config/10_callables.ipynb #b94968bb
 def _imported(name: str) -> Callable[..., Any]:
     module, _, attribute = name.partition("#")[0].partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         home = import_module(module.removesuffix(".py").replace("/", "."))
     except Exception as error:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['BUILT_IN_REWARDS', 'PreferenceSettings', 'preference_conflict']
 
-# %% ../../nbs/config/11_preference.ipynb #ee0140bb
+# %% ../../nbs/config/11_preference.ipynb #87b2ab59
 import re
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from .._errors import did_you_mean
-from ._callables import function_named, name_of
+from ._callables import name_of
 from ._values import Count, Location, Number, Section
 
 if TYPE_CHECKING:
