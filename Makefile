@@ -29,8 +29,13 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(FILES)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/counts.py $(FILES)
 
+docs: $(READY)
+	command -v quarto || test -d .venv/quarto || micromamba create --quiet --yes --prefix .venv/quarto --channel conda-forge quarto
+	$$(command -v quarto > /dev/null || echo micromamba run --prefix .venv/quarto) $(BIN)/nbdev-docs
+
 lint: $(READY)
 	$(BIN)/python scripts/check_export.py
+	$(BIN)/python scripts/config_reference.py --check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -40,6 +45,7 @@ export: $(READY)
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python scripts/config_reference.py
 
 $(READY): settings.ini constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftnb needs Python 3.11 or later: try make PYTHON=python3.12")'

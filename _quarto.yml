@@ -15,6 +15,39 @@ website:
   sidebar:
     style: floating
     collapse-level: 1
-    contents: auto
+    contents:
+      - index.md
+      - section: Tutorials
+        contents: tutorials/*
+      - section: Manual
+        contents: docs/*.md
+      - section: Source
+        contents:
+          - 00_errors.ipynb
+          - 01_hub.ipynb
+          - section: api
+            contents: api/*
+          - section: config
+            contents: config/*
+          - section: hardware
+            contents: hardware/*
+          - section: data
+            contents: data/*
+          - section: models
+            contents: models/*
+          - section: run
+            contents: run/*
+          - section: engine
+            contents: engine/*
+          - section: monitor
+            contents: monitor/*
+          - section: trainers
+            contents: trainers/*
+          - section: results
+            contents: results/*
+          - section: cli
+            contents: cli/*
+          - section: ui
+            contents: ui/*
 
 metadata-files: [nbdev.yml]
