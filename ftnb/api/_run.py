@@ -57,6 +57,12 @@ class Run:
 
         return plot_curves(self._folder.events())
 
+    def watch(self) -> None:
+        "Shows the live dashboard of a run that another process is training."
+        from ftnb.monitor._dashboard import watch
+
+        watch(self.path)
+
     def chat(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
         "The trained model's answer to a message, or to a list of them with roles."
         return self.generate([prompt], max_new_tokens=max_new_tokens)[0]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Heard', 'CantRun', 'Trial', 'in_transformers', 'last_words', 'in_llama_cpp', 'in_ollama', 'run_tool']
 
-# %% ../../nbs/results/11_engines.ipynb #c808b9de
+# %% ../../nbs/results/11_engines.ipynb #e2a9d011
 import json
 import os
 import secrets
@@ -17,8 +17,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
@@ -149,6 +151,21 @@ def _program(name: str, model: Path) -> str:
 def _as_openai(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
 
+# %% ../../nbs/results/11_engines.ipynb #b8ad518f
+def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Reply:
+    complete = partial(call, "/completion", temperature=0, repeat_penalty=1, return_tokens=True)
+    try:
+        said = complete(prompt=prompt, n_predict=most)
+        ids = said["tokens"]
+    except HTTPError:
+        ids = []
+        for _ in range(most):
+            said = complete(prompt=prompt + ids, n_predict=1, stop=[""])
+            ids += said["tokens"]
+            if said["stop_type"] == "eos":
+                break
+    return Reply(ids, "stop" if said["stop_type"] == "eos" else "length")
+
 # %% ../../nbs/results/11_engines.ipynb #7cf01629
 def in_llama_cpp(path: Path, trial: Trial) -> list[Heard | None]:
     "The replies of the GGUF at `path`."
@@ -158,9 +175,7 @@ def in_llama_cpp(path: Path, trial: Trial) -> list[Heard | None]:
         if not isinstance(case.prompt, str):
             text = call("/apply-template", messages=_as_openai(case.prompt), tools=case.tools or [])["prompt"]
             ids = call("/tokenize", content=text, add_special=True)["tokens"]
-        greedy = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": False, "return_tokens": True}
-        said = call("/completion", prompt=ids, n_predict=trial.max_new_tokens, **greedy)
-        return Heard(ids, Reply(said["tokens"], "stop" if said["stop_type"] == "eos" else "length"))
+        return Heard(ids, _completion(call, ids, trial.max_new_tokens))
 
     command, port = (
         [_program("llama-server", path), "--model", str(path), "--ctx-size", str(trial.context)],

@@ -91,7 +91,7 @@ def _loaded_names(model: PreTrainedModel, stored: Mapping[str, Lazy]) -> dict[st
         for rule in renamings:
             renamed = rule.rename_source_key(renamed)[0]
         guesses = (key, renamed, f"{model.base_model_prefix}.{renamed}")
-        names[key] = next((guess for guess in guesses if guess in known), key)
+        names[key] = next((guess for guess in guesses if guess in known), renamed)
     return names
 
 # %% ../../nbs/results/06_merge.ipynb #a49e667f

@@ -1,0 +1,63 @@
+"""The demo's exact match after each export, scored by the program that the export is for.
+
+    ftnb demo && python benchmarks/export.py runs/SmolLM2-135M-Instruct-rows-*
+
+It works on any finished run whose held-out answers are short. llama.cpp and Ollama are used if they are on the PATH.
+"""
+
+import argparse
+import math
+import platform
+import tempfile
+from pathlib import Path
+
+import ftnb
+from ftnb.results._cases import cases_in, held_out_data
+from ftnb.results._engines import CantRun, Heard, Trial, in_llama_cpp, in_ollama, in_transformers
+from ftnb.results._evaluate import allowance
+from ftnb.results._generate import Reply, forget_models, replies, trained_model
+from ftnb.run._folder import RunFolder
+
+EXPORTS = {
+    "merged": ("merged", {}, in_transformers),
+    "merged --original": ("merged", {"original": True}, in_transformers),
+    "llama.cpp f16": ("gguf", {"dtype": "f16"}, in_llama_cpp),
+    "llama.cpp q8_0": ("gguf", {"dtype": "q8_0"}, in_llama_cpp),
+    "llama.cpp q4_k_m": ("gguf", {"dtype": "q4_k_m"}, in_llama_cpp),
+    "Ollama f16": ("ollama", {}, lambda folder, trial: in_ollama(folder / "model-f16.gguf", trial)),
+}
+
+
+def score(name, cases, heard, tokenizer):
+    texts = [one.reply.text(tokenizer) if isinstance(one.reply, Reply) else one.reply.strip() for one in heard]
+    right = sum(text == case.wanted for text, case in zip(texts, cases, strict=True))
+    same = sum(one.prompt in (case.ids, len(case.ids)) for one, case in zip(heard, cases, strict=True))
+    what = "count" if isinstance(heard[0].prompt, int) else "ids"
+    return f"{name:<18} exact match {right:>2} of {len(cases)}   same prompt token {what} {same} of {len(cases)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("run")
+    parser.add_argument("--rows", type=int, default=30)
+    options = parser.parse_args()
+    run, folder = ftnb.Run(options.run), RunFolder(options.run)
+    cases, (model, formatter) = cases_in(held_out_data(folder), options.rows), trained_model(folder)
+    trial = Trial(cases, allowance(cases, formatter, most=96), seconds=math.inf)
+    own = replies(model, [case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
+    heard = [Heard(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
+    lines = [score("as trained", cases, heard, formatter.tokenizer)]
+    del model
+    forget_models()
+    for name, (to, settings, engine) in EXPORTS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                made = run.export(to, Path(scratch, "export"), check=False, **settings)
+                lines.append(score(name, cases, engine(made, trial), formatter.tokenizer))
+            except (CantRun, ftnb.InputError) as error:
+                lines.append(f"{name:<18} not run: {error}")
+    print(f"\n{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}", *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
