@@ -74,7 +74,9 @@ def _machine(hardware: Hardware) -> str:
 # %% ../../nbs/api/15_plan.ipynb #97c2f628
 def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if config.objective != "sft":
-        raise InputError(f"ftnb can't plan objective={config.objective}. Use objective=sft.")
+        notes.append(
+            f"These figures are for a supervised step. objective={config.objective} needs more memory and time."
+        )
     if (finding := int8_fault(hardware, config.model.quant)) and finding.status == "fault":
         raise InputError(str(finding))
     if notice := choose_precision(config.model.precision, hardware)[1]:
@@ -94,7 +96,7 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
 
     notes: list[str] = []
     _check(config, hardware, notes)
-    architecture, name = model_config(config.model), str(config.model.name)
+    architecture, name = model_config(config), str(config.model.name)
     shapes = skeleton(config, architecture)
     if config.method == "lora":
         check_targets(shapes, config.lora, notes.append)

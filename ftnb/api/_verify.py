@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verify_machine']
 
-# %% ../../nbs/api/17_verify.ipynb #b682e41c
+# %% ../../nbs/api/17_verify.ipynb #a204bbf6
 import io
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
@@ -23,9 +23,11 @@ from ..config._config import Config
 from ..engine._demand import Demand
 from ..engine._fit import Fit, free_memory
 from ..engine._memory import Estimator
+from ..engine._probe import best_route
 from ..engine._prove import attention_kernels, gradient_error, random_examples, real_peak
 from ..hardware._faults import Finding, int8_fault
 from ..hardware._machine import GIB, Hardware, choose_precision
+from ..models._load import DTYPES
 from ..models._tiny import save_tiny
 
 # %% ../../nbs/api/17_verify.ipynb #7e5bccb6
@@ -41,8 +43,8 @@ def _gradients(config: Config, hardware: Hardware) -> _Result:
 
 # %% ../../nbs/api/17_verify.ipynb #0ab83e30
 def _attention(config: Config, hardware: Hardware) -> _Result:
-    kernels = attention_kernels(config, hardware)
-    return bool(kernels) and "math" not in kernels, ", ".join(kernels) or "no known kernel ran"
+    kernels = attention_kernels(config, hardware, best_route(hardware, DTYPES[config.model.precision]))
+    return "math" not in kernels, ", ".join(kernels) or "ftnb's own, in tiles"
 
 # %% ../../nbs/api/17_verify.ipynb #7083d182
 def _memory(config: Config, hardware: Hardware, folder: Path) -> _Result:
@@ -51,7 +53,7 @@ def _memory(config: Config, hardware: Hardware, folder: Path) -> _Result:
     name = save_tiny(folder / "wider", num_hidden_layers=5, initializer_range=0.02, **sizes)
     config, fit = config.replace(model={"name": name, "quant": "4bit"}), Fit(2 * length, recompute=2)
     demand = Demand((length,) * 4, length, length)
-    planned = Estimator(model_config(config.model)).memory(config, hardware, demand, fit).peak
+    planned = Estimator(model_config(config)).memory(config, hardware, demand, fit).peak
     real = real_peak(config, hardware, fit, random_examples(demand.step))
     text = f"{planned / 2**20:.1f} MiB planned, {real / 2**20:.1f} real (limit 10%)"
     if hardware.gpus:

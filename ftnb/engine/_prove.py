@@ -37,7 +37,7 @@ def random_examples(lengths: Sequence[int], prefix: int = 0) -> list[Example]:
 
 # %% ../../nbs/engine/29_prove.ipynb #8591f300
 def _loaded(config: Config, hardware: Hardware) -> Model:
-    model = load_model(config, model_config(config.model), torch.device("cuda" if hardware.gpus else "cpu"))
+    model = load_model(config, model_config(config), torch.device("cuda" if hardware.gpus else "cpu"))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.02)
@@ -73,12 +73,12 @@ class _Kernels(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 # %% ../../nbs/engine/29_prove.ipynb #33a860e5
-def attention_kernels(config: Config, hardware: Hardware) -> list[str]:
-    "The kernels that the tuned path ends up in. `math` is the one with quadratic memory."
+def attention_kernels(config: Config, hardware: Hardware, route: Route) -> list[str]:
+    "The kernels that `route` ends up in; none if it attends in tiles. `math` is the one with quadratic memory."
     model, dtype = _loaded(config, hardware), DTYPES[config.model.precision]
     with _Kernels() as kernels:
         for shared in (True, False):
-            _gradient(model, dtype, best_route(hardware, dtype), Fit(512, 0, shared))
+            _gradient(model, dtype, route, Fit(512, 0, shared))
     return sorted(kernels.seen)
 
 # %% ../../nbs/engine/29_prove.ipynb #59ae620f
@@ -93,7 +93,7 @@ def _held(learner: Learner) -> list[Tensor]:
 # %% ../../nbs/engine/29_prove.ipynb #d21eaf5f
 def real_peak(config: Config, hardware: Hardware, fit: Fit, examples: Sequence[Example]) -> int:
     "The most bytes that tensors hold in a real step on `examples`."
-    _, _, learner = set_up(Setup(config, model_config(config.model), hardware, fit), examples[:1], print)
+    _, _, learner = set_up(Setup(config, model_config(config), hardware, fit), examples[:1], print)
     learner.step(1, examples[:1], rate=1e-5)
     free_memory()
     meter = Meter(_held(learner))

@@ -72,7 +72,9 @@ def _fastest(asked: FitSettings, gpu: bool, longest: int, layers: int, fits: Cal
     if not fits(tightest):
         return tightest
     (busy, idle), recomputes = _budgets(asked, gpu, longest), _recomputes(asked, layers)
-    tries = [(size, recomputes[:1]) for size in busy] + [(size, recomputes) for size in [busy[-1], *idle]]
+    any_busy = fits(Fit(busy[-1], recomputes[0], asked.share_prefix))  # if not, the larger need no trace
+    tries = [(size, recomputes[:1]) for size in busy if any_busy]
+    tries += [(size, recomputes) for size in [busy[-1], *idle]]
     options = ([Fit(size, count, asked.share_prefix) for count in counts] for size, counts in tries)
     enough = next(each for each in options if fits(each[-1]))
     return enough[bisect_left(enough, True, key=fits)]

@@ -5,19 +5,22 @@
 # %% auto #0
 __all__ = ['Tracer']
 
-# %% ../../nbs/engine/23_trace.ipynb #88ea4876
+# %% ../../nbs/engine/23_trace.ipynb #42aa8321
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..data._examples import IGNORE, Example
+from . import _loss
 from ._demand import Demand
 from ._fit import Fit
 from ._layers import stand_in
@@ -58,6 +61,8 @@ class _Recorder(Meter):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and getattr(args[0], "constant", 0) is None:
             return 0
+        if func.overloadpacket.__name__.endswith("_") and torch.Tag.pointwise in func.tags:
+            return args[0]  # in place, so there is nothing to work out
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 # %% ../../nbs/engine/23_trace.ipynb #4bb81156
@@ -87,6 +92,26 @@ class _Edges:
         self.recorder.label = "activations"
         self.recorder.begin("backward", index)
 
+# %% ../../nbs/engine/23_trace.ipynb #19502f00
+def _repeating(chunk: Callable[..., Any]) -> Callable[..., Any]:
+    seen, known = Counter[object](), dict[object, tuple[int, Any]]()
+
+    def repeat(head: Any, hidden: Tensor, *others: Any) -> Any:
+        seen[hidden.shape] += 1
+        if seen[hidden.shape] > 2:
+            peak, shapes = known[hidden.shape]
+            torch.empty(peak, dtype=torch.uint8)
+            return tree_map_only(partial, lambda make: make(), shapes)
+        with Meter() as meter:
+            result = chunk(head, hidden, *others)
+        known[hidden.shape] = (
+            meter.peak,
+            tree_map_only(Tensor, lambda t: partial(torch.empty, t.shape, dtype=t.dtype), result),
+        )
+        return result
+
+    return repeat
+
 # %% ../../nbs/engine/23_trace.ipynb #f454abc6
 def _examples(lengths: tuple[int, ...], trained_share: float) -> Iterator[Example]:
     for length in lengths:
@@ -107,6 +132,7 @@ def _record(
         for parameter in shell.trained:
             parameter.grad = torch.empty_like(parameter) if accumulating else None
         recorder = _Recorder([*tensors_of(scorer), *(p.grad for p in shell.trained if p.grad is not None)])
+        until.enter_context(patch.object(_loss, "_chunk", _repeating(_loss._chunk)))
         edges = _Edges(shell, recorder)
         for index, layer in enumerate(shell.layers):
             stand_in(layer, partial(edges.layer, index, layer.forward), until)
