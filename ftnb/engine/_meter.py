@@ -20,7 +20,7 @@ class Meter(TorchDispatchMode):
     "Counts the bytes of the tensors made inside it, and of `existing` ones, each under a label."
 
     def __init__(self, existing: Iterable[Tensor] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
         self.label = "other"  # for what is made from now on
         self.by_label: Counter[str] = Counter()
