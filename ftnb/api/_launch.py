@@ -5,31 +5,40 @@
 # %% auto #0
 __all__ = ['Job', 'make_job', 'launch']
 
-# %% ../../nbs/api/11_launch.ipynb #3c2c5e5a
-from collections.abc import Sequence
+# %% ../../nbs/api/11_launch.ipynb #dd63712d
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from .._errors import InputError
 from .._hub import model_config
+from ._agree import gathering, leaders_start, require_one_run
+from ._follow import ranks_to_start, run_ranks
 from ..config._config import Config, with_defaults
 from ..data._prepare import Prepared, prepare
 from ..data._read import require_data
 from ..engine._choose import choose
+from ..engine._failure import NeedsTighterFit
+from ..engine._fit import Fit
+from ..engine._join import is_rank, together
 from ..engine._keeper import Keeper, checkpoint_bytes, require_room
-from ..engine._learner import Learner
+from ..engine._learner import Learner, ShardOutOfMemory
 from ..engine._loop import Loop, naming_too_long
 from ..engine._setup import Setup, set_up
+from ..engine._shard import shardable
 from ..engine._state import Progress, load_state
 from ..engine._steps import Steps
+from ..engine._world import World
 from ..hardware._machine import Hardware
 from ..hardware._platform import earlier_outputs, runs_root, time_limit
 from ..models._adapters import check_targets
 from ..models._load import published_quant, skeleton, weights_fingerprint
 from ..monitor._reporting import reporting, say
-from ..run._events import Event, Listener
+from ..run._events import Event, Listener, Notify
 from ..run._folder import RunFolder, require_writable
 from ..run._pause import pausing
 from ..run._resume import Identity, Start, begin, default_output, find_start
@@ -54,9 +63,8 @@ def _local_paths_absolute(config: Config) -> Config:
     paths = {key: Path(name).expanduser().absolute() for key, name in names.items() if name}
     return config.replace(model={key: path for key, path in paths.items() if path.is_dir()})
 
-# %% ../../nbs/api/11_launch.ipynb #3531aab7
-def make_job(config: Config, hardware: Hardware) -> Job:
-    "Checks `config` and tokenizes its data."
+# %% ../../nbs/api/11_launch.ipynb #298e9595
+def _job(config: Config, hardware: Hardware, notify: Notify) -> Job:
     if config.objective != "sft":
         raise InputError(f"This version of ftnb can't train with objective={config.objective}. Use objective=sft.")
     config, root = _local_paths_absolute(with_defaults(config)), runs_root(hardware)
@@ -66,9 +74,9 @@ def make_job(config: Config, hardware: Hardware) -> Job:
     published_quant(config, architecture)
     shapes = skeleton(config, architecture)
     if config.method == "lora":
-        check_targets(shapes, config.lora, say)
-    data = prepare(config, say)
-    say(data.audit.summary())
+        check_targets(shapes, config.lora, notify)
+    data = prepare(config, notify)
+    notify(data.audit.summary())
     if (config.run.keep_best or config.run.patience) and not len(data.held_out):
         raise InputError("run.keep_best and run.patience need held-out rows. Set data.eval_size or data.eval_path.")
     steps = Steps(len(data.train), config.train, config.data.shuffle)
@@ -76,8 +84,18 @@ def make_job(config: Config, hardware: Hardware) -> Job:
     folder = RunFolder(config.run.output or default_output(config, identity, root))
     return Job(config, hardware, architecture, data, steps, identity, folder)
 
+# %% ../../nbs/api/11_launch.ipynb #3531aab7
+def make_job(config: Config, hardware: Hardware) -> Job:
+    "Checks `config` and tokenizes its data."
+    if not is_rank():
+        ranks_to_start(config.fit, hardware)
+    with together(config.fit, hardware) as (world, _):
+        notify: Notify = say if world.leads else lambda text: None
+        return world.in_turns(lambda: _job(config, hardware, notify), turn=min(world.rank, 1))
+
 # %% ../../nbs/api/11_launch.ipynb #df7a1fa1
 def _start_event(job: Job, config: Config, learner: Learner, step: int) -> Event:
+    model = skeleton(config, job.architecture) if learner.sharded else learner.scorer.model  # 4-bit shards miscount
     return {
         "event": "start",
         "step": step,
@@ -86,47 +104,95 @@ def _start_event(job: Job, config: Config, learner: Learner, step: int) -> Event
         "examples": len(job.data.train),
         "first_rows": [job.data.train.name(index) for index in job.steps[step + 1][:5]],
         "model": config.model.name,
-        "parameters": learner.scorer.model.num_parameters(),
+        "parameters": model.num_parameters(),
         "trainable_parameters": sum(parameter.numel() for parameter in learner.trained.values()),
         "quant": config.model.quant,
         "precision": config.model.precision,
         "path": "tuned" if learner.scorer.route.flat else "plain",
         **asdict(learner.fit),
-        "devices": 1,
+        "devices": learner.world.size,
+        "strategy": "fsdp" if learner.sharded else "ddp" if learner.world.size > 1 else None,
         "output": str(job.folder.path),
     }
 
+# %% ../../nbs/api/11_launch.ipynb #fd80b018
+def _choose(job: Job, start: Start, world: World, notify: Notify) -> tuple[Config, Fit, int]:
+    def chosen() -> tuple[dict[str, Any], dict[str, Any], int]:
+        asked = job.config.replace(fit={"devices": world.size}) if world.group else job.config
+        config, fit, trained = choose(asked, job.architecture, job.hardware, job.data.train, start.config, notify)
+        if world.group and config.fit.strategy == "fsdp" and shardable(config).train != config.train:
+            notify(f"{config.train.optimizer} can't work on shards, so adamw takes its place, with its state sharded.")
+        require_room(job.folder, config, trained)
+        return config.model_dump(mode="json", exclude_unset=True), asdict(fit), trained
+
+    settings, fit, trained = world.lead(chosen)
+    return Config(**settings), Fit(**fit), trained
+
 # %% ../../nbs/api/11_launch.ipynb #cfb24688
-def _train(job: Job, start: Start, emit: Listener, started: float) -> None:
+def _train(job: Job, start: Start, emit: Listener, started: float, world: World) -> None:
     def notify(text: str) -> None:
         emit({"event": "notice", "text": text})
 
     data = job.data
-    config, fit, trained_parameters = choose(
-        job.config, job.architecture, job.hardware, job.data.train, start.config, notify
-    )
-    require_room(job.folder, config, trained_parameters)
-    setup = Setup(config, job.architecture, job.hardware, fit, data.formatter._new_token_ids, start.checkpoint)
+    config, fit, trained_parameters = _choose(job, start, world, notify)
+    setup = Setup(config, job.architecture, job.hardware, fit, data.formatter._new_token_ids, start.checkpoint, world)
     with naming_too_long(data.train, job.steps[start.step + 1], config) as first:
         config, model, learner = set_up(setup, first, notify)
-    progress = load_state(start.checkpoint, learner) if start.checkpoint else Progress()
-    begin(job.folder, start, config, job.identity)
+    progress = world.in_turns(lambda: load_state(start.checkpoint, learner) if start.checkpoint else Progress(), 0)
+    world.lead(lambda: begin(job.folder, start, config, job.identity))
     keeper = Keeper(job.folder, config, model, learner, data.formatter)
     loop = Loop(config, learner, data.train, data.held_out, progress, emit, keeper.save)
     loop.seconds["checkpoint"] = checkpoint_bytes(config, trained_parameters) / 50e6  # a slow disk
     with pausing(job.folder, time_limit(config.run, job.hardware), started) as pause:
         emit(_start_event(job, config, learner, progress.step))
         if (reason := loop.run(pause.reason)) is None:
-            keeper.finish(progress, notify)
+            world.lead(lambda: keeper.finish(progress, notify))
         emit({"event": "end", "status": "paused" if reason else "finished", "step": progress.step, "reason": reason})
+
+# %% ../../nbs/api/11_launch.ipynb #fb735b2d
+@contextmanager
+def _explaining_shards() -> Iterator[None]:
+    try:
+        yield
+    except ShardOutOfMemory as error:
+        if fit := error.tighter:
+            raise NeedsTighterFit({"micro_tokens": fit.micro_tokens, "recompute": fit.recompute}) from None
+        raise InputError(
+            f"An example of {error.tokens:,} tokens doesn't fit in memory even alone with every layer recomputed. "
+            "Set fit.cpu_offload=true, use more devices, or lower data.max_length."
+        ) from None
+
+# %% ../../nbs/api/11_launch.ipynb #c1e619b8
+def _start(job: Job, notices: list[str]) -> Start:
+    start = None
+    try:
+        start = find_start(job.folder, job.config, job.identity, notices.append, earlier_outputs(job.hardware))
+    finally:
+        for text in notices if start is None or start.finished else ():
+            say(text)
+    if start.finished:
+        say(f"The run in {job.folder.path} is finished. Raise train.epochs or train.steps to extend it.")
+    return start
 
 # %% ../../nbs/api/11_launch.ipynb #9d3ab3aa
 def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
     "Carries the run on from wherever it stands. `started` is `time.monotonic()` at the call."
-    with job.folder.claim():
-        start = find_start(job.folder, job.config, job.identity, say, earlier_outputs(job.hardware))
-        if start.finished:
-            say(f"The run in {job.folder.path} is finished. Raise train.epochs or train.steps to extend it.")
+    notices: list[str] = []
+    if not is_rank() and (ranks := ranks_to_start(job.config.fit, job.hardware)):
+        with job.folder.claim():
+            start = _start(job, notices)
+        if not start.finished:
+            run_ranks(job.config, job.folder, ranks, listeners, started)
+        return
+    with together(job.config.fit, job.hardware) as (world, held):
+        world.lead(lambda: held.enter_context(job.folder.claim()))
+        require_one_run(job.folder, job.config, job.identity, world)
+        if (start := leaders_start(lambda: _start(job, notices), world)).finished:
             return
-        with reporting(job.folder, job.config, listeners) as emit:
-            _train(job, start, emit, started)
+        emit = gathering(
+            held.enter_context(reporting(job.folder, job.config, listeners)) if world.leads else None, world
+        )
+        for text in notices:
+            emit({"event": "notice", "text": text})
+        with _explaining_shards():
+            _train(job, start, emit, started, world)

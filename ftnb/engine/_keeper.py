@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['checkpoint_bytes', 'require_room', 'publish_result', 'Keeper']
 
-# %% ../../nbs/engine/13_keeper.ipynb #d4ef87a3
+# %% ../../nbs/engine/13_keeper.ipynb #d8adc0b5
 import shutil
 from pathlib import Path
 
 from ..config._config import Config
 from ..data._chat import ChatFormatter
 from ._learner import Learner
-from ._state import Progress, save_state
+from ._shard import trained_weights
+from ._state import Progress, lend_state, save_state
 from ..models._load import Model, save_model
 from ..run._checkpoints import checkpoint_path, require_space, save_checkpoint, verified
 from ..run._events import Notify
@@ -23,7 +24,8 @@ from ..run._sealed import SEAL
 # %% ../../nbs/engine/13_keeper.ipynb #6da8feb2
 def checkpoint_bytes(config: Config, trained_parameters: int) -> int:
     "About how large one checkpoint is."
-    return trained_parameters * (6 if config.train.optimizer.endswith("8bit") else 12)
+    in_8_bits = config.train.optimizer.endswith("8bit") and config.fit.strategy != "fsdp"
+    return trained_parameters * (6 if in_8_bits else 12)
 
 # %% ../../nbs/engine/13_keeper.ipynb #c8eb1dad
 def require_room(folder: RunFolder, config: Config, trained_parameters: int) -> None:
@@ -52,17 +54,21 @@ class Keeper:
         self._learner, self._formatter = learner, formatter
 
     def save(self, progress: Progress) -> None:
-        "Adds a checkpoint."
+        "Adds a checkpoint. Every rank calls this, and the leader writes."
+        learner, run = self._learner, self._config.run
+        weights = trained_weights(self._model) if learner.sharded else None
 
         def write(draft: Path) -> None:
-            save_model(self._model, draft, self._formatter.stop_ids)
+            save_state(draft, learner, progress)  # first, as the other ranks are lending theirs
+            save_model(self._model, draft, self._formatter.stop_ids, weights)
             self._formatter.save(draft)
-            save_state(draft, self._learner, progress)
 
-        run = self._config.run
-        save_checkpoint(
-            self._folder, progress.step, write, keep=run.keep, best=progress.best_step if run.keep_best else None
-        )
+        if learner.world.leads:
+            best = progress.best_step if run.keep_best else None
+            save_checkpoint(self._folder, progress.step, write, keep=run.keep, best=best)
+        elif learner.sharded:
+            lend_state(learner)
+        learner.world.gather(None, patiently=True)
 
     def finish(self, progress: Progress, notify: Notify) -> None:
         "Publishes the last checkpoint as the result, or the best if that was asked for."

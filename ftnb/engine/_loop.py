@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['naming_too_long', 'Loop']
 
-# %% ../../nbs/engine/14_loop.ipynb #707ac6b1
+# %% ../../nbs/engine/14_loop.ipynb #d316156b
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
-
-import torch
 
 from .._errors import InputError
 from ..config._config import Config
@@ -62,18 +60,19 @@ class Loop:
 
     def run(self, reason_to_pause: Callable[[float], str | None]) -> str | None:
         "Trains to the end, or returns why it paused. Either way the last step is saved."
-        run, progress = self.config.run, self.progress
+        run, progress, world = self.config.run, self.progress, self.learner.world
         saves = Cadence(run.save_every)
         evaluations = Cadence(max(self._steps.total // 5, 50) if run.eval_every is None else run.eval_every)
         if progress.step == 0:
             self._evaluate()
         while not self._done():
             self._step()
-            if evaluations.due(progress.step) or self._done():
+            if world.decide(evaluations.due(progress.step)) or self._done():
                 self._evaluate()
-            reason = None if self._done() else reason_to_pause(sum(self.seconds.values()))
+            reasons = [] if self._done() else world.gather(reason_to_pause(sum(self.seconds.values())))
+            reason = next(filter(None, reasons), None)
             best = run.keep_best and progress.best_step == progress.step
-            if saves.due(progress.step) or best or reason or self._done():
+            if world.decide(saves.due(progress.step)) or best or reason or self._done():
                 self._save()
             if reason:
                 return reason
@@ -116,8 +115,7 @@ class Loop:
 
     def _sound(self) -> bool:
         last_good = self.progress.step - self.progress.bad_steps
-        largest = torch.nn.utils.get_total_norm(self.learner.trained.values(), float("inf"))
-        if not last_good or not largest.isfinite():
+        if not last_good or not self.learner.weights_are_finite():
             return False
         shortest = min(self._steps[last_good], key=self.examples.lengths.__getitem__)
         with naming_too_long(self.examples, [shortest], self.config) as examples:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Setup', 'set_up']
 
-# %% ../../nbs/engine/12_setup.ipynb #f488860c
+# %% ../../nbs/engine/12_setup.ipynb #0de22367
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,10 +20,12 @@ from ._fit import Fit, free_memory
 from ._learner import Learner
 from ._probe import best_route, choose_route
 from ._scorer import PLAIN, Scorer
+from ._shard import first_layers, quantising_on, shard, shardable
+from ._world import ALONE, World
 from ..hardware._machine import Hardware
 from ..models._load import DTYPES, Model, load_model
 
-# %% ../../nbs/engine/12_setup.ipynb #a541f3ba
+# %% ../../nbs/engine/12_setup.ipynb #288ae7d9
 @dataclass(frozen=True)
 class Setup:
     "All that it takes to build a learner."
@@ -33,20 +36,36 @@ class Setup:
     fit: Fit
     new_tokens: Sequence[int] = ()
     checkpoint: Path | None = None
+    world: World = ALONE
 
-# %% ../../nbs/engine/12_setup.ipynb #d4fa29e9
-def _build(setup: Setup, sample: Example, notify: Callable[[str], None]) -> tuple[Model, Learner]:
-    config, hardware = setup.config, setup.hardware
+    @property
+    def sharded(self) -> bool:
+        return self.world.group is not None and self.config.fit.strategy == "fsdp"
+
+# %% ../../nbs/engine/12_setup.ipynb #16ecdda0
+def _load(setup: Setup, sample: Example, notify: Callable[[str], None]) -> tuple[Model, Learner]:
+    config, hardware = shardable(setup.config) if setup.sharded else setup.config, setup.hardware
     device = torch.device("cuda", torch.cuda.current_device()) if hardware.gpus else torch.device("cpu")
-    model = load_model(config, setup.architecture, device, setup.new_tokens, setup.checkpoint)
-    dtype = DTYPES[config.model.precision]
-    route = choose_route(model, dtype, best_route(hardware, dtype), sample.ids, notify) if config.fit.tuned else PLAIN
-    return model, Learner(Scorer(model, dtype, route), config.train, setup.fit, notify)
+    dtype, best = DTYPES[config.model.precision], best_route(hardware, DTYPES[config.model.precision])
+    with ExitStack() as loading:
+        if setup.sharded:
+            loading.enter_context(quantising_on(device))
+        home = torch.device("cpu") if setup.sharded else device
+        model = load_model(config, setup.architecture, home, setup.new_tokens, setup.checkpoint)
+        if setup.sharded:
+            loading.enter_context(first_layers(model, device))
+        route = choose_route(model, dtype, best, sample.ids, notify) if config.fit.tuned else PLAIN
+    scorer = Scorer(model, dtype, route)
+    if setup.sharded:
+        shard(scorer, config, setup.world, device)
+        free_memory()
+    return model, Learner(scorer, config.train, setup.fit, notify, setup.world)
 
 # %% ../../nbs/engine/12_setup.ipynb #cf7b1ba6
 def set_up(setup: Setup, first: Sequence[Example], notify: Callable[[str], None]) -> tuple[Config, Model, Learner]:
     "The model and its learner, with the settings that they ended up with. `first` is the next step's examples."
-    model, learner = _build(setup, first[0], notify)
+    turn = setup.world.local_rank if setup.sharded else 0
+    model, learner = setup.world.in_turns(lambda: _load(setup, first[0], notify), turn)
     if setup.config.model.precision != "fp16" or learner.evaluate(first).finite:
         return setup.config, model, learner
     notify("This model's activations overflow fp16, so ftnb computes in fp32. That is slower and needs more memory.")

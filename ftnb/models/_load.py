@@ -150,16 +150,18 @@ def load_model(
     return adapted
 
 # %% ../../nbs/models/02_load.ipynb #9bb2ec13
-def save_model(model: Model, folder: Path, stop_ids: Sequence[int]) -> None:
-    "Writes the adapter, or the whole model, in its library's own format."
+def save_model(
+    model: Model, folder: Path, stop_ids: Sequence[int], weights: dict[str, torch.Tensor] | None = None
+) -> None:
+    "Writes the adapter, or the whole model, in its library's own format. A sharded one needs its whole `weights`."
     generation = copy.deepcopy(model.generation_config)
     listed = generation.eos_token_id
     generation.eos_token_id = list(dict.fromkeys([*stop_ids, *([listed] if isinstance(listed, int) else listed or [])]))
     with quietly():
         if isinstance(model, PeftModel):
             # Left to decide, peft asks the hub at every save whether the vocabulary has grown.
-            model.save_pretrained(str(folder), save_embedding_layers=False)
+            model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
             (folder / "README.md").unlink(missing_ok=True)  # an empty form
         else:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=weights)
     generation.to_json_file(folder / "generation_config.json")
