@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ranks_to_start', 'unpacked', 'run_ranks']
 
-# %% ../../nbs/api/13_follow.ipynb #a2f0fac7
+# %% ../../nbs/api/13_follow.ipynb #3993d9d5
 import json
 import os
 import re
@@ -25,7 +25,7 @@ from ..config._running import FitSettings
 from ..engine._failure import FAILURE_FILE, LOST, Failure
 from ..hardware._machine import Hardware
 from ..monitor._console import draw, say
-from ..monitor._progress import ProgressMonitor
+from ..monitor._dashboard import default_display
 from ..run._events import Event, Listener, scrubbed
 from ..run._folder import RunFolder
 from ..run._pause import pausing
@@ -62,12 +62,15 @@ def _environment(config: Config, ranks: int, started: float, scratch: Path) -> d
     own = {FAILURE_FILE: str(scratch / "failure.json"), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return defaults | dict(os.environ) | own | _packed(config, started)
 
+# %% ../../nbs/api/13_follow.ipynb #51d75f56
+_RANK = "from ftnb.api._rank import main; main()"
+
 # %% ../../nbs/api/13_follow.ipynb #638a6dd2
 @contextmanager
 def _torchrun(ranks: int, environment: dict[str, str], scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
     command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--log-dir={scratch}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--redirects=3"]
-    command += ["--no-python", sys.executable, "-P", "-c", "from ftnb.api._rank import main; main()"]
+    command += ["--no-python", sys.executable, "-P", "-c", _RANK]
     with (scratch / "torchrun.log").open("wb") as log:
         agent = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
@@ -195,7 +198,7 @@ def run_ranks(config: Config, folder: RunFolder, ranks: int, listeners: Sequence
     "Has `ranks` new processes launch `config`, and follows `folder` until they have ended."
     say(f"Starting {ranks} training process{'es' * (ranks > 1)}.")
     while True:
-        relay = _Relay(folder, [ProgressMonitor(config.run.log_every), *listeners])
+        relay = _Relay(folder, [default_display(folder, config.run.log_every), *listeners])
         if (failure := _attempt(config, folder, ranks, relay, started)) is None:
             return
         if not failure.fit:

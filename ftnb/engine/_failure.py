@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['FAILURE_FILE', 'LOST', 'RankError', 'NeedsTighterFit', 'Failure', 'RollCall']
 
-# %% ../../nbs/engine/31_failure.ipynb #2406fbb0
+# %% ../../nbs/engine/31_failure.ipynb #37131bec
 import json
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,6 +56,8 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> Self:
         if isinstance(error, InputError):
             return cls(scrubbed(str(error)), rank, True, fit=error.fit if isinstance(error, NeedsTighterFit) else None)
+        if isinstance(error, KeyboardInterrupt):
+            return cls("Interrupted.", rank)
         if is_out_of_memory(error):  # inside a step it would have been mended
             ways = "fit.strategy=fsdp, fit.cpu_offload=true, model.quant=4bit with method=lora, or a smaller model"
             return cls(
@@ -109,7 +112,7 @@ class RollCall:
         self._stopped.set()
 
     def run(self) -> bool:
-        "Returns when the run is over, with whether every rank has stopped by itself."
+        "Returns when the run is over, with whether every rank has come to the same end by itself."
         deadline = float("inf")
         while True:
             try:
@@ -120,5 +123,11 @@ class RollCall:
             if not self.failure and (first := next(filter(None, answers), None)):
                 self.failure, deadline = Failure(**first), time.monotonic() + _GRACE_SECONDS
             if None not in answers or any(late):
-                return None not in answers
+                return None not in answers and self._unanimous(answers)
             self._stopped.wait(0.5)
+
+    def _unanimous(self, answers: Sequence[Any]) -> bool:
+        # After any other failure a GPU may still be waiting for its peers, and an orderly exit would hang.
+        failure = self.failure
+        same = failure and all(answer.get("message") == failure.message for answer in answers)
+        return not failure or bool(same and failure.fixable and not failure.fit)

@@ -131,10 +131,10 @@ class Learner:
         return self._pass(examples, scale=1.0)
 
     @torch.no_grad()
-    def weights_are_finite(self) -> bool:
-        "On every rank."
+    def weights_are_sane(self) -> bool:
+        "Whether, on every rank, none has grown beyond what fp16 holds. No model that works has such weights."
         weights = [own for weight in self.trained.values() if (own := local(weight)).numel()]
-        return all(self.world.gather(bool(torch.nn.utils.get_total_norm(weights, math.inf).isfinite())))
+        return all(self.world.gather(bool(torch.nn.utils.get_total_norm(weights, math.inf) <= 65504)))
 
     def _set_training(self, training: bool) -> None:
         if self.scorer.training != training or self.scorer.model.training != training:
@@ -190,12 +190,12 @@ class Learner:
                 if not (is_out_of_memory(error) and examples):
                     raise
             # Only here, outside the handler, has the traceback let go of the activations.
-            self.optimizer.zero_grad()
-            free_memory()
             lengths = [len(example.ids) for example in examples]
             fit = tighter(self.fit, lengths, len(self.scorer.layers))
             if self.sharded:
                 raise ShardOutOfMemory(fit, max(lengths))
+            self.optimizer.zero_grad()
+            free_memory()
             if fit is None:
                 return _Sums(too_long=lengths.index(max(lengths)))
             self.fit = fit

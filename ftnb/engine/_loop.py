@@ -59,7 +59,7 @@ class Loop:
         self._saved = self.progress.step
 
     def run(self, reason_to_pause: Callable[[float], str | None]) -> str | None:
-        "Trains to the end, or returns why it paused. Either way the last step is saved."
+        "Trains to the end, or returns why it paused. Either way it saves, unless it pauses on a bad step."
         run, progress, world = self.config.run, self.progress, self.learner.world
         saves = Cadence(run.save_every)
         evaluations = Cadence(max(self._steps.total // 5, 50) if run.eval_every is None else run.eval_every)
@@ -72,7 +72,8 @@ class Loop:
             reasons = [] if self._done() else world.gather(reason_to_pause(sum(self.seconds.values())))
             reason = next(filter(None, reasons), None)
             best = run.keep_best and progress.best_step == progress.step
-            if world.decide(saves.due(progress.step)) or best or reason or self._done():
+            wanted = world.decide(saves.due(progress.step)) or best or reason
+            if self._done() or (wanted and not progress.bad_steps):  # a resume must redo bad steps, not skip them
                 self._save()
             if reason:
                 return reason
@@ -115,7 +116,7 @@ class Loop:
 
     def _sound(self) -> bool:
         last_good = self.progress.step - self.progress.bad_steps
-        if not last_good or not self.learner.weights_are_finite():
+        if not last_good or not self.learner.weights_are_sane():
             return False
         shortest = min(self._steps[last_good], key=self.examples.lengths.__getitem__)
         with naming_too_long(self.examples, [shortest], self.config) as examples:
@@ -126,7 +127,7 @@ class Loop:
             with naming_too_long(examples, indices, self.config) as chosen:
                 return work(chosen)
         except InputError:
-            if self.progress.step > self._saved:
+            if self.progress.step > self._saved and not self.progress.bad_steps:
                 self._save()  # a larger GPU can carry on from here
             raise
 

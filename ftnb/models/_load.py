@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DTYPES', 'Model', 'quietly', 'skeleton', 'published_quant', 'weights_fingerprint', 'load_model', 'save_model']
 
-# %% ../../nbs/models/02_load.ipynb #dfeb4145
+# %% ../../nbs/models/02_load.ipynb #8fd3473c
 import copy
 import hashlib
 import logging
@@ -23,6 +23,7 @@ from .._errors import InputError
 from .._hub import fetching
 from ..config._config import Config
 from ..config._learning import Quant
+from . import _wersa  # noqa: F401 (registers WERSA with the Auto classes)
 from ._adapters import add_adapters, load_adapter
 
 # %% ../../nbs/models/02_load.ipynb #91f6e45a
@@ -72,9 +73,9 @@ def published_quant(config: Config, architecture: PreTrainedConfig) -> Quant | N
 
 # %% ../../nbs/models/02_load.ipynb #6c96db19
 def weights_fingerprint(name: str) -> str | None:
-    "A quick hash of the weights in the folder `name`. None for a hub id."
+    "A quick hash of the weights in the folder `name`. None for a hub id or an architecture."
     folder, digest = Path(name).expanduser(), hashlib.sha256()
-    if not folder.is_dir():
+    if not (folder / "config.json").is_file():
         return None
     for path in sorted([folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         size = path.stat().st_size
@@ -160,7 +161,9 @@ def save_model(
     with quietly():
         if isinstance(model, PeftModel):
             # Left to decide, peft asks the hub at every save whether the vocabulary has grown.
-            model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
+            model.save_pretrained(
+                str(folder), save_embedding_layers=False, selected_adapters=["default"], state_dict=weights
+            )
             (folder / "README.md").unlink(missing_ok=True)  # an empty form
         else:
             model.save_pretrained(folder, state_dict=weights)

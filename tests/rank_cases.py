@@ -1,0 +1,158 @@
+"""Runs many training cases in one start of the ranks, since a start costs far more than a tiny run.
+
+Under torchrun: python rank_cases.py CASES.json. Each rank writes what it saw to <output>.rank<N>.json.
+By itself, it forks two ranks with no launcher for each case, and writes how they ended to <output>.ended.json.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+import ftnb
+from ftnb._errors import InputError
+from ftnb.api import _agree, _rank
+from ftnb.cli._main import main
+from ftnb.engine import _learner
+from ftnb.engine._learner import Learner
+from ftnb.engine._shard import local, whole
+from ftnb.run._folder import RunFolder
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def _held(tensors):
+    return sum(local(tensor).untyped_storage().nbytes() for tensor in tensors)
+
+
+def _observe(learner, seen):
+    moments = [value for state in learner.optimizer.state.values() for value in state.values()]
+    seen["weight_bytes"] = _held(learner.scorer.parameters())
+    seen["state_bytes"] = _held(value for value in moments if torch.is_tensor(value) and value.ndim)
+    seen["scales"].append(learner.loss_scale and learner.loss_scale.value)
+    seen["checksum"] = sum(float(whole(weight.detach()).double().sum()) for weight in learner.trained.values())
+
+
+def _fault(name):
+    if name == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif name == "terminate":
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif name == "stall":
+        time.sleep(600)
+    elif name == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        raise {"bug": ZeroDivisionError("the real cause"), "input": InputError("Only this rank's file is bad.")}[name]
+
+
+def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None, slow=None, output=None):
+    """Patches that record what a learner holds, and that make the `culprit` rank misbehave as asked."""
+    step, accumulate = Learner.step, _learner.accumulate
+    last = rank() == culprit or "WORLD_SIZE" not in os.environ
+
+    def watched_step(learner, number, *arguments, **options):
+        seen["step"] = number
+        if fault and last and number == 3:
+            _fault(fault)
+        if slow:
+            time.sleep(slow)
+        outcome = step(learner, number, *arguments, **options)
+        _observe(learner, seen)
+        if number == stop_at and rank() == 0:
+            RunFolder(output).request_stop()
+        return outcome
+
+    def watched_accumulate(scorer, examples, fit, weight):
+        parts = scorer.split(examples, fit.micro_tokens, fit.share_prefix)
+        if weight and torch.is_grad_enabled():
+            seen["passes"].append(len(parts))
+            seen["noise"].append(torch.initial_seed())
+        result = accumulate(scorer, examples, fit, weight)
+        sizes = [sum(len(example.ids) for example in part.examples) for part in parts]
+        if room and last and seen["step"] >= 3 and torch.is_grad_enabled() and max(sizes, default=0) > room:
+            raise torch.OutOfMemoryError("out of memory")
+        if (
+            overflow
+            and last
+            and seen["step"] == 2
+            and len(seen["passes"]) == seen.setdefault("at", len(seen["passes"]))
+        ):
+            gradient = next(weight.grad for weight in scorer.parameters() if weight.grad is not None)
+            local(gradient).fill_(torch.inf if torch.is_grad_enabled() and weight else 0)
+        return result
+
+    return [patch.object(Learner, "step", watched_step), patch.object(_learner, "accumulate", watched_accumulate)]
+
+
+def new_record():
+    return {"step": 0, "scales": [], "passes": [], "noise": [], "error": None}
+
+
+def run_case(settings, last_rank=None, **faults):
+    seen, output = new_record(), settings["run"]["output"]
+    with ExitStack() as stack:
+        for each in watching(seen, output=output, **faults):
+            stack.enter_context(each)
+        try:
+            ftnb.train(settings | (last_rank or {} if rank() else {}))
+        except InputError as error:
+            seen["error"] = str(error)
+        except SystemExit as leaving:
+            seen["error"] = leaving.code
+    Path(f"{output}.rank{rank()}.json").write_text(json.dumps(seen))
+
+
+def followed_rank(**faults):
+    """Stands in for what ftnb has each of its own ranks run."""
+    for each in watching(new_record(), **faults):
+        each.start()
+    _rank.main()
+
+
+def _command_line(number, port, settings, **faults):
+    place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    name = f"{settings['run']['output']}.rank{number}"
+    with Path(f"{name}.out").open("w") as out, Path(f"{name}.err").open("w") as err:
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+    for each in watching(new_record(), **faults):
+        each.start()
+    Path(f"{name}.yaml").write_text(json.dumps(settings))
+    sys.argv = ["ftnb", "train", f"{name}.yaml"]
+    main()
+
+
+def run_forked(**case):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=_command_line, args=(number, port), kwargs=case) for number in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks[: 1 if case.get("fault") == "freeze" else 2]:
+        process.join(120)
+    ended = {"codes": [process.exitcode for process in ranks], "time": time.time()}
+    for process in ranks:
+        process.kill()
+    Path(f"{case['settings']['run']['output']}.ended.json").write_text(json.dumps(ended))
+
+
+if __name__ == "__main__":
+    gc.freeze()  # or most of each run is spent looking through the libraries for garbage
+    _agree._require_file = partial(_agree._require_file, patience=1)
+    for case in json.loads(Path(sys.argv[1]).read_text()):
+        (run_case if "RANK" in os.environ else run_forked)(**case)

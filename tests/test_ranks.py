@@ -1,0 +1,176 @@
+"""Two ranks learn what one process learns. Real processes, over gloo on loopback."""
+
+import gc
+
+import pytest
+import torch
+from peft import PeftModel
+from rank_cases import run_case
+from rank_runs import Runs, finish
+from transformers import AutoModelForCausalLM
+
+from ftnb.run._folder import RunFolder
+
+STRATEGIES = ["ddp", "fsdp"]
+FULL = {"method": "full", "train.lr": 2e-4}
+LEARNING = {
+    "lora": {},
+    "qlora": {"model.quant": "4bit"},
+    "full": FULL,
+    "tied": FULL | {"model.name": "tied", "fit.recompute": "all"},
+    "plain": {"model.quant": "4bit", "fit.tuned": False, "lora.dora": True, "lora.r": 1},
+    "padded": {"model.name": "bloom", "data.shuffle": False},
+    "experts": FULL | {"model.name": "experts"},
+    "scratch": FULL | {"method": "scratch", "model.name": "wersa"},
+}
+ROUNDING = {
+    "qlora-bf16": {"model.quant": "4bit", "model.precision": "bf16", "fit.recompute": "all"},
+    "full-bf16": FULL | {"model.precision": "bf16"},
+    "fp16": {"model.precision": "fp16"},
+    "8bit-adam": FULL | {"train.optimizer": "adamw_8bit"},
+}
+RESUMES = [("one", "ddp"), ("one", "fsdp"), ("ddp", "one"), ("fsdp", "one"), ("fsdp", "ddp"), ("fsdp", "fsdp")]
+
+
+def _add_cases(runs):
+    for name, settings in (LEARNING | ROUNDING).items():
+        for how in ("one", *STRATEGIES):
+            runs.add(f"{name}-{how}", how, settings, overflow=name == "fp16")
+    runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
+    for name, pairs in {"qlora": RESUMES, "tied": RESUMES, "8bit-adam": [RESUMES[1], RESUMES[3]]}.items():
+        for first, then in pairs:
+            runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
+            runs.add(f"{name}-{first}-{then}", then, (LEARNING | ROUNDING)[name], later=then == "one")
+    runs.add("dropout", "ddp", {"lora.dropout": 0.5})
+    runs.add("tight", "ddp", {"fit.micro_tokens": 4096}, room=90)
+    runs.add("too-long", "ddp", {}, room=10)
+    runs.add("int8", "fsdp", {"model.quant": "8bit"})
+    runs.add("other-data", "ddp", {}, last_rank={"data.limit": 17})
+    runs.add("missing", "ddp", {}, last_rank={"data.path": "nowhere.jsonl"})
+    runs.add("diverged", "fsdp", FULL | {"train.lr": 1e37})
+    runs.add("limit", "fsdp", {"train.steps": 10_000, "run.time_limit": "3s"}, slow=0.05)
+    runs.add("signal", "fsdp", {}, fault="terminate")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny, sums):
+    runs = Runs(tmp_path_factory.mktemp("ranks"), tiny, sums)
+    gc.freeze()
+    try:
+        _add_cases(runs)
+        launcher = runs.start("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+        runs.printed, errors = finish(launcher)
+        assert launcher.returncode == 0, errors[-6000:]
+        for case in runs.afterwards:
+            run_case(**case)
+    finally:
+        gc.unfreeze()
+    return runs
+
+
+@pytest.mark.parametrize("how", STRATEGIES)
+@pytest.mark.parametrize("name", LEARNING)
+def test_two_ranks_learn_what_one_does(runs, name, how):
+    runs.assert_same(f"{name}-{how}", f"{name}-one")
+    (start,), (alone,) = runs.events(f"{name}-{how}", "start"), runs.events(f"{name}-one", "start")
+    assert (start["devices"], start["strategy"]) == (2, how)
+    for key in ("path", "parameters", "trainable_parameters", "first_rows"):
+        assert start[key] == alone[key]
+    assert runs.seen(f"{name}-{how}", 0)["checksum"] == runs.seen(f"{name}-{how}", 1)["checksum"]
+
+
+@pytest.mark.parametrize("how", STRATEGIES)
+def test_those_runs_were_uneven_and_moved_the_weights(runs, how):
+    first, second = (runs.seen(f"lora-{how}", rank)["passes"] for rank in (0, 1))
+    assert (first[4], second[4]) == (1, 0)
+    assert any(a != b and a and b for a, b in zip(first, second, strict=True))
+    assert max(weight.abs().max() for name, weight in runs.weights(f"lora-{how}").items() if "lora_B" in name) > 2e-3
+
+
+@pytest.mark.parametrize("how", STRATEGIES)
+@pytest.mark.parametrize("name", ROUNDING)
+def test_sixteen_bits_and_eight_bit_adam_differ_only_by_rounding(runs, name, how):
+    runs.assert_same(f"{name}-{how}", f"{name}-one", tolerance=0.02)
+    assert {weight.dtype for weight in runs.weights(f"{name}-{how}").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("how", STRATEGIES)
+def test_an_overflow_on_one_rank_lowers_the_scale_on_both(runs, how):
+    first, second = (runs.seen(f"fp16-{how}", rank)["scales"] for rank in (0, 1))
+    assert first == second and first[1] < first[0]
+
+
+@pytest.mark.parametrize("name", ["lora", "qlora", "full", "qlora-bf16"])
+def test_a_sharded_rank_holds_half(runs, name):
+    alone = runs.seen(f"{name}-one", 0)
+    for rank in (0, 1):
+        for key in ("weight_bytes", "state_bytes"):
+            assert runs.seen(f"{name}-fsdp", rank)[key] == pytest.approx(alone[key] / 2, rel=0.01)
+
+
+def test_cpu_offload(runs):
+    runs.assert_same("offload", "full-one")
+
+
+@pytest.mark.parametrize("first, then", RESUMES)
+@pytest.mark.parametrize("name", ["qlora", "tied"])
+def test_a_resume_on_other_devices_matches_an_unbroken_run(runs, name, first, then):
+    assert [start["step"] for start in runs.events(f"{name}-{first}-{then}", "start")] == [0, 2]
+    runs.assert_same(f"{name}-{first}-{then}", f"{name}-one")
+
+
+@pytest.mark.parametrize("name", ["8bit-adam-one-fsdp", "8bit-adam-fsdp-one"])
+def test_eight_bit_adam_is_replaced_with_a_notice_and_its_state_converted(runs, name):
+    runs.assert_same(name, "8bit-adam-one", tolerance=2e-3)
+    assert sum("adamw takes its place" in text for text in runs.notices(name)) == 1
+
+
+def test_stock_libraries_load_what_shards_saved(runs, tiny):
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), runs.root / "lora-fsdp/adapter")
+    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
+    tied = AutoModelForCausalLM.from_pretrained(runs.root / "tied-fsdp/checkpoints/step-6")
+    assert tied.lm_head.weight is tied.model.embed_tokens.weight and tied.config.architectures == ["Qwen2ForCausalLM"]
+    kinds = {path.suffix for path in (runs.root / "tied-fsdp/checkpoints").rglob("*") if path.is_file()}
+    assert kinds <= {".safetensors", ".json", ".yaml", ".jinja"}
+
+
+def test_ranks_draw_different_dropout(runs):
+    assert not set(runs.seen("dropout", 0)["noise"]) & set(runs.seen("dropout", 1)["noise"])
+
+
+def test_one_rank_out_of_memory_cuts_its_share_again(runs):
+    runs.assert_same("tight", "lora-one")
+    assert any(text.startswith("Rank 1: Out of memory") for text in runs.notices("tight"))
+
+
+def test_an_example_too_long_for_one_rank_saves_and_is_named(runs):
+    assert "The example at" in runs.seen("too-long", 0)["error"]
+    status = RunFolder(runs.root / "too-long").status()
+    assert (status.state, status.checkpoint) == ("failed", 2)
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("int8", "int8 weights can't be sharded"),
+        ("other-data", "Ranks 0 and 1 differ in the data"),
+        ("missing", "nowhere.jsonl"),
+        ("diverged", "no longer finite"),
+    ],
+)
+def test_the_leader_refuses_and_the_other_exits_with_2(runs, name, message):
+    assert message in runs.seen(name, 0)["error"]
+    assert runs.seen(name, 1)["error"] == 2
+
+
+@pytest.mark.parametrize("name, reason", [("limit", "the time limit is near"), ("signal", "asked to terminate")])
+def test_both_ranks_pause_at_the_same_step(runs, name, reason):
+    status = RunFolder(runs.root / name).status()
+    assert (status.state, status.reason) == ("paused", reason)
+    assert runs.seen(name, 0)["step"] == runs.seen(name, 1)["step"] == status.checkpoint
+
+
+def test_one_rank_reports_for_both(runs):
+    assert runs.printed.count(f"Saving to {runs.root / 'lora-ddp'}\n") == 1
+    assert [event["step"] for event in runs.events("lora-ddp", "step")] == [1, 2, 3, 4, 5, 6]
+    assert {event["rank"] for event in runs.events("lora-ddp", "memory")} == {0, 1}
