@@ -29,7 +29,9 @@ from ftnb.results._stored import Lazy, write_tensors
 
 def shape(width, layers):
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": max(1, width // 256)}
-    return LlamaConfig(vocab_size=128256, hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers, **heads)
+    return LlamaConfig(
+        vocab_size=128256, hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers, **heads
+    )
 
 
 def noise(tensor, dtype):
@@ -70,7 +72,9 @@ def main():
     options = parser.parse_args()
     width = options.width
     layers = max(2, round((options.gb * 1e9 / 2 - 2 * 128256 * width) / (14.5 * width**2)))
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, rank 16 on every linear layer, quant {options.quant}")
+    print(
+        f"{platform.machine()}, {torch.get_num_threads()} threads, rank 16 on every linear layer, quant {options.quant}"
+    )
     for count in (layers // 2, layers):
         with tempfile.TemporaryDirectory() as scratch:
             config = Config(model={"name": f"{scratch}/base", "quant": options.quant, "precision": "bf16"})

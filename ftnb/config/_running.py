@@ -55,6 +55,9 @@ class RunSettings(Section):
         "auto is as long as the steps took, up to 2m.",
     )
     merge: bool = Field(False, description="When training ends, also write a merged 16-bit model to merged/.")
+    result_at_top: bool = Field(
+        False, description="When training ends, also copy the result's files to the top of the run folder."
+    )
     resume_from: Location | None = Field(None, description="A checkpoint or run folder to carry on from.")
     start_over: bool = Field(False, description="Discard the run in the output folder and begin again.")
     trackers: _Trackers = Field([], description="Where else to report: wandb, tensorboard.")

@@ -98,17 +98,18 @@ def _readings(data: DataSettings, path: Any) -> Iterable[dict[str, Any]]:
 def other_data(config: Config, path: Any, notify: Notify) -> tuple[Prepared, bool]:
     "Every row of `path` as held-out data, and whether they are examples that have a loss."
     failures = []
-    for objective in dict.fromkeys(("sft", config.objective)):
+    supervised = config.replace(objective="sft", preference=None)
+    for settings in [config] if config.objective == "sft" else [supervised, config]:
         for reading in _readings(config.data, path):
             try:
-                data = prepare(config.replace(objective=objective, data=reading), lambda notice: None)
+                data = prepare(settings.replace(data=reading), lambda notice: None)
             except InputError as error:
                 failures.append(error)
                 if isinstance(error, UnknownColumns):
                     continue
                 break
             notify(data.audit.summary())
-            return replace(data, held_out=data.train), objective == "sft"
+            return replace(data, held_out=data.train), settings.objective == "sft"
     raise failures[-1]
 
 # %% ../../nbs/results/01_cases.ipynb #70f51493

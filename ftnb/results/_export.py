@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Order', 'exportable', 'origin', 'is_current', 'export']
 
-# %% ../../nbs/results/13_export.ipynb #81672a98
+# %% ../../nbs/results/13_export.ipynb #40a9c45b
 import errno
+import hashlib
 import os
 import re
 import shutil
@@ -80,8 +81,11 @@ def exportable(folder: RunFolder, unfinished: bool) -> Path:
             "or pass --unfinished (in Python, unfinished=True) to use its newest checkpoint."
         )
     saved = saved_model(folder)
-    if (fault := damage(saved)) and ".safetensors" in fault:  # its other files may be edited
-        raise InputError(f"{saved} is damaged: {fault}. Remove it, and run the same training command again.")
+    for name, sealed in (read_seal(saved) or {})["files"].items():
+        if name.endswith(".safetensors") and "/" not in name:  # its other files may be edited
+            with (saved / name).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != sealed["sha256"]:
+                    raise InputError(f"{saved / name} is damaged. Remove it, and run the same training command again.")
     return saved
 
 # %% ../../nbs/results/13_export.ipynb #717f80e8

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['finish']
 
-# %% ../../nbs/results/15_finish.ipynb #c0b9f198
+# %% ../../nbs/results/15_finish.ipynb #71910265
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ from ._report import as_page, run_report
 from ..run._events import Event, Notify, scrubbed, stamped
 from ..run._folder import REPORT, RunFolder
 from ..run._sealed import aside
+from ..run._top import copy_to_top
 
 # %% ../../nbs/results/15_finish.ipynb #862d3121
 def _budget(setting: str, events: list[Event]) -> float:
@@ -88,6 +89,9 @@ def _said_if_it_fails(sentence: str, notify: Notify) -> Iterator[None]:
 def finish(folder: RunFolder, notify: Notify, settings: RunSettings | None = None) -> None:
     "Writes what a finished run lacks. `settings` are this call's, where they may differ from the stored ones."
     settings, safe = settings or folder.config().run, f"The trained result is safe in {folder.result()}."
+    if settings.result_at_top:
+        with _said_if_it_fails(f"Warning: the copy that run.result_at_top asked for FAILED: {{why}}. {safe}", notify):
+            copy_to_top(folder, notify)
     with _said_if_it_fails(f"The report couldn't be written: {{why}}. {safe}", notify):
         _report(folder, settings.report_time, notify)
     if settings.merge:

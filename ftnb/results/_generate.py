@@ -205,7 +205,11 @@ def trained_model(folder: RunFolder) -> tuple[Model, ChatFormatter]:
 def base_model(folder: RunFolder) -> Iterator[Model]:
     "The model as it was before training. Let go of the trained one first."
     config = folder.config()
-    if config.method == "lora" and config.lora.bias == "none":
+    if start := config.preference.start_from:  # training went on from an earlier run's adapter
+        if not Path(start, "adapter_model.safetensors").is_file():
+            raise InputError(f"The adapter that this run started from is no longer in {start}. Put it back there.")
+        yield _load(folder, trained_tokens(Path(start)), Path(start))
+    elif config.method == "lora" and config.lora.bias == "none":
         model: Any = trained_model(folder)[0]
         with model.disable_adapter():
             yield model

@@ -36,6 +36,8 @@ def _hub_name(name: str | None) -> str | None:
 def _shared_settings(config: Config) -> dict[str, Any]:
     shared = {"objective": True, "method": True, "train": True, "lora": config.method == "lora"}
     sections = {"model": {"quant", "precision", "overrides"}, "data": {"max_length", "train_on"}}
+    if config.objective != "sft":  # rewards and an earlier adapter are named by local paths
+        sections["preference"] = config.preference.model_dump(exclude_defaults=True).keys() - {"start_from", "rewards"}
     include: Any = {key: True for key, wanted in shared.items() if wanted} | sections
     return config.model_dump(include=include, exclude_none=True)
 

@@ -77,7 +77,7 @@ class Vocabulary:
     adds_bos: bool
     adds_space: bool
     strips_after_specials: bool
-    template: str | None
+    template: str
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
@@ -134,5 +134,6 @@ def vocabulary(tokenizer: Any, rows: int, stop_ids: list[int], prompt: list[int]
         adds_bos=[bos] == prompt[:1] == tokenizer.encode("a")[:1],
         adds_space=not splitter and _adds_space(tokenizer, prompt),
         strips_after_specials=stripping and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens),
-        template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
+        # llama.cpp would set date_string to today, where Llama 3's template had a fixed date in training.
+        template=re.sub(r"\bdate_string\b", "trained_date", tokenizer.chat_template or ""),
     )
