@@ -1,0 +1,164 @@
+"""A new user's whole visit, in real JupyterLab. Set FTNB_SCREENSHOTS to a folder to see each state, light and dark."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import nbformat
+import psutil
+import pytest
+
+playwright = pytest.importorskip("playwright.sync_api")
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH: on Debian, apt-get install chromium")
+SLOW = 240_000
+CELLS = [
+    "import ftnb\n\nform = ftnb.configure(model='tiny', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3})\nform",
+    "run = ftnb.train(form.config, train={'steps': 450})",
+    "run.watch()",
+]
+
+
+@pytest.fixture
+def lab(tmp_path, tiny):
+    """The address of a notebook in a JupyterLab of its own, on loopback."""
+    work, token = tmp_path / "work", secrets.token_hex()
+    shutil.copytree(tiny, work / "tiny")
+    rows = [f"Say {n},<script>window.hacked=1</script> {n}\n" for n in range(60)]
+    (work / "words.csv").write_text("english,french\n" + "".join(rows))
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), work / "visit.ipynb")
+    own = {name: str(tmp_path / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")}
+    options = ["--ip=127.0.0.1", "--port=0", "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    options += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    environment = os.environ | own | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
+    with (tmp_path / "lab.log").open("w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *options]
+        server = subprocess.Popen(command, cwd=work, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while not (found := re.search(r"http://127\.0\.0\.1:[1-9]\d*", (tmp_path / "lab.log").read_text())):
+            assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "lab.log").read_text()
+            time.sleep(0.2)
+        yield f"{found[0]}/lab/tree/visit.ipynb?token={token}"
+    finally:
+        with suppress(psutil.Error):
+            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+                with suppress(psutil.Error):
+                    process.kill()
+        server.wait()
+
+
+@pytest.fixture
+def page(lab):
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1100, "height": 2400})
+        page.set_default_timeout(SLOW)
+        page.goto(lab)
+        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'")
+        command(page, "application:toggle-left-area")
+        yield page
+        look(page, "last", page.locator("body"))
+        browser.close()
+
+
+def command(page, name, **arguments):
+    page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+
+def run_cell(page, index):
+    page.evaluate("index => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+    command(page, "notebook:run-cell")
+    return page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea")
+
+
+def look(page, name, part):
+    if folder := os.environ.get("FTNB_SCREENSHOTS"):
+        for theme in ("Dark", "Light"):
+            command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+            page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
+            page.wait_for_selector("#jupyterlab-splash", state="detached")
+            part.screenshot(path=Path(folder, f"{name}-{theme.lower()}.png"))
+
+
+def says(part, words):
+    playwright.expect(part).to_contain_text(words, timeout=SLOW)
+
+
+def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
+    form = run_cell(page, 0)
+    status, board = form.locator(".ftnb-status"), form.locator(".jupyter-widgets .ftnb-board")
+    start, pause, resume = (form.get_by_role("button", name=name, exact=True) for name in ("Start", "Pause", "Resume"))
+    says(status, "choose the data")
+    look(page, "1-empty", form)
+
+    form.locator(".ftnb-pick-data select").select_option(label="words.csv")
+    says(form, "Choose the columns below")
+    look(page, "2-columns", form)
+    form.locator(".ftnb-pick-prompt select").select_option(label="english")
+    form.locator(".ftnb-pick-response select").select_option(label="french")
+    says(form.locator("mark").last, "<script>window.hacked=1</script> 0")
+    says(status, "Ready.")
+    says(form, "Fits")
+    look(page, "3-preview", form)
+
+    limit = form.locator(".ftnb-run-time_limit")
+    limit.locator("input").fill("11:30")
+    limit.locator("input").press("Enter")
+    says(limit, "Use a time with its unit")
+    playwright.expect(start).to_be_disabled()
+    form.get_by_text("More settings:").click()
+    look(page, "4-bad-value", form)
+    form.get_by_text("More settings:").click()
+    limit.locator("input").fill("2h")
+    limit.locator("input").press("Enter")
+
+    start.click()
+    says(status, "Starting")
+    look(page, "5-starting", form)
+    curve = "document.querySelector('svg[aria-label=Loss]')?.innerHTML"
+    drawn = page.wait_for_function(curve).json_value()
+    page.wait_for_function(f"drawn => {curve} != drawn", arg=drawn)
+    pause.click()
+    says(status, "Paused and saved")
+    says(board, "Paused")
+    look(page, "6-paused", form)
+    (log,) = tmp_path.glob("work/runs/*/metrics.jsonl")
+    assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 400
+
+    resume.click()
+    says(status, "Training in another process")
+    look(page, "7-running", form)
+    says(status, "Finished")
+    says(board, "step 400 of 400")
+    events = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [event["step"] for event in events if event["event"] == "step"] == list(range(1, 401))
+    assert [event["status"] for event in events if event["event"] == "end"] == ["paused", "finished"]
+
+    panel = form.locator(".ftnb-compare")
+    panel.locator("textarea").fill("Say 7")
+    panel.locator("input").fill("12")
+    panel.get_by_role("button", name="Compare").click()
+    says(panel, re.compile(r"Before training.+hadn't ended.+After training<script>", re.DOTALL))
+    look(page, "8-finished", form)
+    assert page.evaluate("window.hacked") is None
+
+    for index in (1, 2):  # in the kernel itself, and then as a viewer
+        output = run_cell(page, index)
+        says(output.locator(".ftnb-board"), re.compile("Finished.*step 450 of 450"))
+        playwright.expect(output.locator(".ftnb-png")).to_be_hidden()
+        look(page, f"9-cell-{index}", output)
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    for cell in nbformat.read(tmp_path / "work/visit.ipynb", 4).cells:
+        (saved,) = [output.data for output in cell.outputs if "image/png" in output.get("data", {})]
+        assert saved["text/plain"].startswith("Finished at step 4")
