@@ -63,6 +63,12 @@ class Run:
 
         watch(self.path)
 
+    def compare(self) -> Any:
+        "A notebook panel that answers a prompt before and after training, side by side."
+        from ftnb.results._panel import compare
+
+        return compare(self.path)
+
     def chat(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
         "The trained model's answer to a message, or to a list of them with roles."
         return self.generate([prompt], max_new_tokens=max_new_tokens)[0]

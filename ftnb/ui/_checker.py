@@ -100,7 +100,7 @@ class Checker:
         self._report, self._turn = report, threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._config: Config | None = None
-        self._ticket, self._busy_since = 0, 0.0
+        self._ticket, self._busy_since, self._retiring = 0, 0.0, False
 
     @property
     def busy(self) -> bool:
@@ -114,7 +114,7 @@ class Checker:
                 self.stop()
             if not self.busy:
                 self._busy_since = time.monotonic()
-            self._config, self._ticket, self.findings = config, self._ticket + 1, {}
+            self._config, self._ticket, self.findings, self._retiring = config, self._ticket + 1, {}, False
             self._send()
 
     def stop(self) -> None:
@@ -123,6 +123,13 @@ class Checker:
             if self._process and self._process.poll() is None:
                 terminate(self._process.pid)
             self._process = self._config = None
+
+    def retire(self, *_: object) -> None:
+        "Stops as soon as the last question is answered."
+        with self._turn:
+            self._retiring = True
+            if not self.busy:
+                self.stop()
 
     def _send(self) -> None:
         if self._config is None:
@@ -143,6 +150,8 @@ class Checker:
                 with self._turn:
                     if ticket == self._ticket:
                         self.findings = self.findings | {finding["part"]: finding}
+                    if self._retiring:
+                        self.retire()
                 self._report()
         with self._turn:
             if process is not self._process:

@@ -91,6 +91,9 @@ class Form(w.VBox):  # type: ignore[misc]
         super().__init__(self._build(), layout={"max_width": "860px"})
         self._fields.fill(self._memory.recall() or self._opening)
         self._offer([], [])
+        self._cells = kernel().shell.events if kernel() else None
+        if self._cells:  # the next cell may train, and want the memory that the checker holds
+            self._cells.register("pre_run_cell", self._checker.retire)
         if self._attended:
             searching = threading.Thread(target=self._search, name="ftnb-search", daemon=True)
             searching.start()
@@ -103,9 +106,11 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         "Removes the form. A run that it started goes on."
-        self._closed.set()
-        if hasattr(self, "_checker"):
+        if hasattr(self, "_cells") and not self._closed.is_set():
+            self._closed.set()
             self._checker.stop()
+            if self._cells:
+                self._cells.unregister("pre_run_cell", self._checker.retire)
         super().close()
 
     def __repr__(self) -> str:
