@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stock import adapted, assert_same_step, examples_of, our_step, stirred, stock_step, take_gradients
-from transformers import modeling_flash_attention_utils
+from transformers import AutoModelForCausalLM, Gemma3Config, modeling_flash_attention_utils
 
 from ftnb import Config
 from ftnb._hub import model_config
@@ -63,7 +63,7 @@ def test_architectures(kind, method):
     route, notices = probed(model)
     assert (route, len(notices)) == ((Route(), 0) if kind in TUNED else (Route(flat=False), 1))
     assert_equal_at_every_fit(model, route)
-    assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(4096, 1)])
+    assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(1, 0), Fit(4096, 1)])
 
 
 @pytest.mark.parametrize("route", [Route(), Route(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"])
@@ -108,6 +108,41 @@ def test_rope_that_depends_on_length(rope, route):
     with closing(Scorer(model, torch.float32, route)) as scorer:
         for examples in (EXAMPLES, EXAMPLES[::-1]):
             assert_same_step(our_step(model, scorer, examples, Fit(4096, 2)), expected)
+
+
+def test_a_multimodal_model_trains_only_its_text(tmp_path):
+    text = tiny_model("gemma3_text", sliding_window=8).config
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    for method in ("lora", "full"):
+        settings = Config(method=method, model={"name": tmp_path, "precision": "fp32"})
+        model = stirred(load_model(settings, model_config(settings), torch.device("cpu")))
+        assert not [name for name, p in model.named_parameters() if p.requires_grad and "language_model" not in name]
+        assert probed(model) == (Route(), [])
+        assert_equal_at_every_fit(model, Route(), fits=[Fit(4096, 1)])
+
+
+def test_a_router_that_is_a_linear_layer_gets_no_adapter():
+    model = adapted(tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64))
+    assert_equal_at_every_fit(model, probed(model)[0], fits=[Fit(4096, 1)])
+
+
+def test_an_overflow_leaves_the_probe_with_the_plain_route():
+    model = tiny_model("mamba", state_size=4)
+    model.get_input_embeddings().weight.data.fill_(torch.inf)
+    assert probed(model)[0] == PLAIN
+
+
+@pytest.mark.parametrize(("kind", "quant"), [("qwen2", "4bit"), ("qwen2", "8bit"), ("gpt2", "none")])
+def test_trained_biases_stay_in_fp32(tmp_path, kind, quant):
+    config = Config(
+        model={"name": save_tiny(tmp_path, kind), "quant": quant, "precision": "bf16"}, lora={"bias": "all"}
+    )
+    model = load_model(config, model_config(config), torch.device("cpu"))
+    _, gradients = our_step(model, Scorer(model, torch.bfloat16, Route()), EXAMPLES, Fit(4096, 1))
+    assert any(name.endswith("bias") and gradient.any() for name, gradient in gradients.items())
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
 
 
 def test_the_experts_balancing_loss_is_kept():

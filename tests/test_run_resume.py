@@ -289,6 +289,16 @@ def test_the_furthest_earlier_output_is_found():
     assert_unbroken()
 
 
+def test_starting_over_acts_once():
+    over = {"run": {"start_over": True}}
+    launch(until=4)
+    assert launch(**over, until=2)[0].step == 0
+    assert launch("elsewhere", search=[Path()], **over)[0].step == 2
+    assert launch(**over)[0].step == 2
+    assert launch(**over)[0].finished
+    assert launch(**over, train={"seed": 1})[0].step == 0
+
+
 def test_an_earlier_output_does_not_undo_starting_over():
     launch("input/a", until=4)
     launch(search=[Path("input")], run={"start_over": True}, until=2)

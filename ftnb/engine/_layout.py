@@ -49,6 +49,7 @@ class Layout:
         self, prefix: int, lengths: Sequence[int], device: torch.device, gpu: bool = False, flash: bool = False
     ) -> None:
         self.lengths, self.gpu, self.flash = lengths, gpu, flash and not prefix
+        self.longest = prefix + max(lengths)
         self.blocks = _blocks(prefix, lengths, limit=512 if gpu else 256)
         own_positions = (np.arange(prefix, prefix + length) for length in lengths)
         self.positions = to_device(np.concatenate([np.arange(prefix), *own_positions]), device)

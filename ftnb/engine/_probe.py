@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['best_route', 'choose_route']
 
-# %% ../../nbs/engine/07_probe.ipynb #16166f74
+# %% ../../nbs/engine/07_probe.ipynb #3d5dd1ac
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.utils import is_flash_attn_2_available
 
 from ..data._examples import Example
+from ._attention import Unsupported
 from ._scorer import PLAIN, Route, Scorer
 from ._split import Part
 from ..hardware._machine import Hardware
@@ -55,6 +56,8 @@ def _objection(scorer: Scorer, examples: list[Example], expected: Tensor, tolera
         if _leaks(scorer, examples):
             return "it lets one example see another"
         trials.append(Part(examples, prefix=4))
+    else:
+        scorer(scorer.batch(trials[0]), 1.0)  # takes the head's gradient, which raises if it can't be chunked
     for part in trials:
         if not (_losses(scorer, [part]) - expected).abs().mean() <= tolerance * expected.mean().clamp(min=1):
             return "its losses differ"
@@ -77,7 +80,7 @@ def choose_route(
     with closing(Scorer(model, dtype, PLAIN)) as scorer:
         expected = _losses(scorer, [Part([example]) for example in examples])
     if not expected.isfinite().all():
-        return best  # no route can be judged; the caller finds the overflow on its first batch
+        return replace(PLAIN, gpu=best.gpu)  # nothing can be checked against an overflow
     padded = replace(best, flat=False, flash=False)
     for route in dict.fromkeys([best, replace(best, flash=False), padded, replace(padded, lean=False)]):
         if route.flat and not model._can_set_attn_implementation():
@@ -89,7 +92,8 @@ def choose_route(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # any model's code may fail in any way on a path that it wasn't written for
-            objection = str(error).partition("\n")[0][:120] or type(error).__name__
+            ours = isinstance(error, Unsupported)
+            objection = str(error) if ours else f"its code doesn't allow the tuned one ({type(error).__name__})"
         if objection is None:
             break
         first_objection = first_objection or objection

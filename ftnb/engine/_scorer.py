@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'Route', 'decoder_layers', 'Scorer']
 
-# %% ../../nbs/engine/06_scorer.ipynb #23be1ae0
+# %% ../../nbs/engine/06_scorer.ipynb #2ec676ac
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ..data._examples import Example
-from ._attention import ATTENTION
+from ._attention import ATTENTION, PADDED_ATTENTION
 from ._batches import MicroBatch, flat_batch, padded_batch
 from ._layers import lean_layers, stand_in
 from ._loss import Scores, chunked_loss
@@ -83,9 +83,10 @@ class Scorer(nn.Module):
             stand_in(layer, partial(self._layer, index, layer.forward), self._until)
         if route.lean:
             lean_layers(model, dtype, self._until)
-        if route.flat:
-            self._until.callback(self.model.set_attn_implementation, self.model.config._attn_implementation)
-            self.model.set_attn_implementation(ATTENTION)
+        own = self.model.config._attn_implementation
+        if route.flat or (route.gpu and route.chunked and own == "sdpa" and self.model._can_set_attn_implementation()):
+            self._until.callback(self.model.set_attn_implementation, own)
+            self.model.set_attn_implementation(ATTENTION if route.flat else PADDED_ATTENTION)
 
     def close(self) -> None:
         self._until.close()

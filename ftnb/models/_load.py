@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DTYPES', 'Model', 'quietly', 'skeleton', 'published_quant', 'weights_fingerprint', 'load_model', 'save_model']
 
-# %% ../../nbs/models/02_load.ipynb #8fd3473c
+# %% ../../nbs/models/02_load.ipynb #507560f4
 import copy
 import hashlib
 import logging
@@ -24,7 +24,7 @@ from .._hub import fetching
 from ..config._config import Config
 from ..config._learning import Quant
 from . import _wersa  # noqa: F401 (registers WERSA with the Auto classes)
-from ._adapters import add_adapters, load_adapter
+from ._adapters import add_adapters, beside_the_text, load_adapter
 
 # %% ../../nbs/models/02_load.ipynb #91f6e45a
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -121,6 +121,8 @@ def _pretrained(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # an evaluation would repack the weights, and break training
             module.compute_dtype = dtype  # a model stored in 4 bits brings its own, which a T4 may lack
+    for module in beside_the_text(model).values():
+        module.requires_grad_(False)
     assert isinstance(model, PreTrainedModel)
     return model
 

@@ -22,7 +22,7 @@ from ._sealed import aside, unused
 FORMAT = 1
 RECORD, CONFIG = "ftnb-run.json", "config.yaml"
 
-# %% ../../nbs/run/03_record.ipynb #5c85d133
+# %% ../../nbs/run/03_record.ipynb #aeeef908
 @dataclass(frozen=True)
 class Record:
     "One run. Its `id` lasts through every resume, in any folder."
@@ -34,6 +34,7 @@ class Record:
     steps: int
     weights: str | None = None
     resumed_from: str | None = None
+    started_over: bool = False  # it was begun by `run.start_over`
 
 # %% ../../nbs/run/03_record.ipynb #55a29793
 def storable(config: Config) -> Config:

@@ -119,6 +119,8 @@ def _found_start(start: Start, config: Config, identity: Identity, notify: Notif
             record = RunFolder(place).record()
             if record is None or (own and own.id != record.id):  # it was started over, or is a twin
                 continue
+            if config.run.start_over and not record.started_over:
+                continue
             if not (found := differences(record, config, identity)):
                 start = _further(start, place, record, notify)
             elif not own:
@@ -127,19 +129,26 @@ def _found_start(start: Start, config: Config, identity: Identity, notify: Notif
             notify(f"Not resuming from {place}. {error}")
     return start
 
+# %% ../../nbs/run/07_resume.ipynb #290dd72c
+def _began_over(record: Record | None, config: Config, identity: Identity) -> bool:
+    return record is not None and record.started_over and not differences(record, config, identity)
+
 # %% ../../nbs/run/07_resume.ipynb #ae612d62
 def find_start(
     folder: RunFolder, config: Config, identity: Identity, notify: Notify, search: Sequence[Path] = ()
 ) -> Start:
     "The furthest point from which this call can carry on. It changes nothing."
-    if config.run.start_over:
-        return Start()
-    start = _own_start(folder, config, identity, notify)
+    discarding = config.run.start_over and not _began_over(folder.record(), config, identity)
+    if discarding and folder.exists:
+        notify(f"run.start_over is set, so the run in {folder.path} is discarded once the model has loaded.")
+    elif config.run.start_over and folder.exists:
+        notify("run.start_over has acted already, so this run carries on. To begin once more, delete its folder.")
+    start = Start() if discarding else _own_start(folder, config, identity, notify)
     if config.run.resume_from:
         start = _named_start(start, config, identity, notify)
-    elif not start.finished:
+    elif not (start.finished or (discarding and folder.exists)):
         start = _found_start(start, config, identity, notify, search)
-    if start.finished:
+    if start.finished or (discarding and start.checkpoint is None):
         return start
     if start.checkpoint is None and (result := folder.result()):
         raise InputError(
@@ -191,7 +200,8 @@ def begin(folder: RunFolder, start: Start, config: Config, identity: Identity) -
     folder.rewrite_log(lambda events: _up_to(events, start.step) if start.checkpoint else [])
     run_id = start.record.id if start.record else uuid.uuid4().hex[:12]
     resumed_from = config.run.resume_from or (start.record.resumed_from if start.record else None)
-    record = Record(run_id, storable(config), **vars(identity), resumed_from=resumed_from)
+    over = start.record.started_over if start.record else config.run.start_over
+    record = Record(run_id, storable(config), **vars(identity), resumed_from=resumed_from, started_over=over)
     write_record(folder.path, record)
     if start.checkpoint and start.checkpoint.resolve() != checkpoint_path(folder, start.step).resolve():
         _bring_in(folder, start.checkpoint, start.step, record)
