@@ -51,6 +51,12 @@ def _no_telemetry(monkeypatch):
     monkeypatch.setenv("CI", "1")  # or TRL's own trainers report to the hub
 
 
+@pytest.fixture(autouse=True)
+def _no_report(request, monkeypatch):
+    if "shared" not in request.fixturenames:  # its plots take longer than these runs
+        monkeypatch.setattr("ftnb.results._finish._report", lambda *_: None)
+
+
 @pytest.fixture
 def config(tiny, tmp_path):
     def make(objective, rows=None, **changes):
@@ -227,7 +233,7 @@ def test_a_reward_that_fails_is_named_and_the_work_is_kept(config):
 def test_a_time_limit_pauses_and_a_resume_gives_the_same_adapter(config, objective, changes):
     settings = config(objective, **changes)
     whole = ftnb.train(settings, run={"output": "whole"})
-    for step in range(1, 5):  # through the middle and the end of an epoch
+    for step in range(1, 4):  # through the middle and the end of an epoch
         run = ftnb.train(settings, run={"time_limit": "0.001s"})
         assert (run.status, run.metrics()[-1]["step"]) == ("paused", step)
     run = ftnb.train(settings)

@@ -99,12 +99,14 @@ def trl_arguments(config: Config, hardware: Hardware, data: Judged, steps: int, 
         raise InputError("TRL's trainers can't scale the loss on a CPU. Set model.precision to fp32 or bf16.")
     if gpu and not hardware.native_bf16:
         chunked_logprob._TRITON_AVAILABLE = False
+    renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__  # in transformers 5.23
+    recompute = "activation_checkpointing" if renamed else "gradient_checkpointing"
     machine = {
         "fp16": precision == "fp16",
         "bf16": precision == "bf16",
         "use_cpu": not gpu,
         "dataloader_pin_memory": gpu,
-        "gradient_checkpointing": config.fit.recompute != 0,
+        recompute: config.fit.recompute != 0,
         "ddp_backend": "gloo" if devices > 1 and not gpu else None,
         "ddp_timeout": int(seconds(config.fit.timeout)),
         "ddp_find_unused_parameters": False,
