@@ -5,13 +5,24 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/cli/10_train.ipynb #a86471e7
+# %% ../../nbs/cli/10_train.ipynb #88e7de57
+from typing import Annotated
+
+import typer
+
+from .._errors import InputError
 from ._common import Settings
 
 # %% ../../nbs/cli/10_train.ipynb #5f09bcbe
-def train(settings: Settings = None) -> None:
+def train(
+    settings: Settings = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="Another way to name the YAML file.")] = None,
+) -> None:
     "Start a run, or carry it on: the same command resumes."
     from ftnb.api import _train
-    from ftnb.config._config import from_arguments
+    from ftnb.config._config import Config, from_arguments, with_pairs
 
-    _train.train(from_arguments(settings or []))
+    arguments = settings or []
+    if config and arguments and "=" not in arguments[0]:
+        raise InputError(f"Both {arguments[0]} and --config {config} name a config file. Give one.")
+    _train.train(with_pairs(Config.load(config), arguments) if config else from_arguments(arguments))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Quant', 'Precision', 'ModelSettings', 'LoraSettings', 'TrainSettings']
 
-# %% ../../nbs/config/02_learning.ipynb #2972d14a
+# %% ../../nbs/config/02_learning.ipynb #8781bba3
+import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
@@ -15,6 +16,12 @@ from ._values import Count, Location, Number, Section, ShareOrCount, Whole
 # %% ../../nbs/config/02_learning.ipynb #075cf375
 Quant = Literal["none", "8bit", "4bit"]
 Precision = Literal["fp32", "fp16", "bf16"]
+
+# %% ../../nbs/config/02_learning.ipynb #170d9b22
+def _with_numbers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_numbers(inner) for key, inner in value.items()}
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value
 
 # %% ../../nbs/config/02_learning.ipynb #05bd2a84
 class ModelSettings(Section):
@@ -30,7 +37,9 @@ class ModelSettings(Section):
     precision: Literal["auto", Precision] = Field(
         "auto", description="The type to compute in. auto is bf16 where it is native, fp16 on older GPUs, else fp32."
     )
-    overrides: dict[str, JsonValue] = Field({}, description="Changes to the model's config.json, such as RoPE scaling.")
+    overrides: Annotated[dict[str, JsonValue], BeforeValidator(_with_numbers)] = Field(
+        {}, description="Changes to the model's config.json, such as RoPE scaling."
+    )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
 
 # %% ../../nbs/config/02_learning.ipynb #1918ee88

@@ -76,6 +76,8 @@ def choose_route(
     "The fastest route, from `best` down, that gives the losses of `model` on pieces of `tokens`."
     examples, first_objection = _samples(tokens), None
     rounds = dtype != torch.float32 or getattr(model, "is_loaded_in_8bit", False)
+    if getattr(model, "_padded_by_design", False):  # WERSA: there is nothing to try, or to warn of
+        best = replace(best, flat=False, flash=False)
     model.eval()
     with closing(Scorer(model, dtype, PLAIN)) as scorer:
         expected = _losses(scorer, [Part([example]) for example in examples])

@@ -63,6 +63,7 @@ class _Pretrained(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["_Block"]  # noqa: RUF012 (declared by transformers)
     _is_stateful = True
+    _padded_by_design = True  # ftnb's engine doesn't try flat rows on it
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)  # type: ignore[no-untyped-call]
