@@ -23,6 +23,7 @@ from ftnb.models._wersa_layer import WersaAttention
 
 GPU = torch.cuda.is_available()
 MOST_GROWTH = 2.3
+clock = time.perf_counter if GPU else time.process_time  # on one thread, and so blind to other work on the machine
 
 
 class Softmax(nn.Module):
@@ -36,13 +37,13 @@ class Softmax(nn.Module):
 
 
 def one_pass(layer, x):
-    began = time.perf_counter()
+    began = clock()
     with torch.autocast("cuda", torch.float16, enabled=GPU):
         output = layer(x)[0]
     torch.autograd.grad(output.sum(), [x, *layer.parameters()])
     if GPU:
         torch.cuda.synchronize()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def peak_mib(layer, x):
@@ -72,13 +73,14 @@ def main():
     device = "cuda" if GPU else "cpu"
     lengths = [options.shortest << n for n in range((options.longest // options.shortest).bit_length())]
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     inputs = [torch.randn(1, length, options.hidden, device=device, requires_grad=True) for length in lengths]
     sizes = {"hidden_size": options.hidden, "num_attention_heads": options.heads}
     wersa = WersaAttention(WersaConfig(**sizes, wersa_random_features=options.features))
     seconds, memory = measure(wersa.to(device), inputs, rounds=7)
     their_seconds, their_memory = measure(Softmax(options.hidden, options.heads).to(device), inputs, rounds=2)
 
-    machine = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    machine = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU, one thread"
     print(f"{machine}; torch {torch.__version__}")
     print(f"Width {options.hidden}, {options.heads} heads, {options.features} random features\n")
     print("| Tokens | WERSA, s | SDPA, s | WERSA, MiB | SDPA, MiB |\n|---:|---:|---:|---:|---:|")

@@ -70,7 +70,7 @@ def test_any_value_is_refused_clearly_or_survives_yaml(key, value):
     except InputError as error:
         assert key.partition(".")[0] in str(error)
     else:
-        assert Config(**yaml.safe_load(config.to_yaml())).to_yaml() == config.to_yaml()
+        assert Config(**yaml.safe_load(config.to_yaml())).model_dump() == config.model_dump()
 
 
 def test_any_value_in_an_older_file_is_taken_or_refused_by_its_own_name():

@@ -245,7 +245,7 @@ def test_wersa_from_its_flags_resumes_and_answers_in_a_new_process(command, cli,
 @pytest.mark.parametrize(
     ("name", "shape", "gpu", "trainable"),
     [
-        ("qwq-32b-fsdp", "qwq-32b", "h200", 536_870_912),
+        ("qwq-32b-fsdp", "qwq-32b", "8xh200", 536_870_912),
         ("kaggle-qlora", "qwen2.5-7b", "t4", 40_370_176),
         ("phi4-ordered-chat", "phi-4", "l4", 55_705_600),
     ],
