@@ -109,10 +109,13 @@ def test_being_offline_is_a_fault_only_for_a_model_to_download(cli, tiny, monkey
     assert (done.returncode, fault["fix"]) == (2, "Run: unset HF_HUB_OFFLINE")
 
 
-def test_verify_passes_here_with_two_ranks():
-    findings = _verify.verify_machine(Hardware(), lambda topic: None, ranks=True)
-    assert [f"{finding.topic}: {finding}" for finding in findings if finding.status != "ok"] == []
-    assert {"Gradients fp16 4bit", "Peak memory", "Save and resume", "Two ranks, fsdp"} <= {f.topic for f in findings}
+def test_verify_compares_two_ranks_with_one(tmp_path):
+    # The notebook on verifying runs every check that needs no second process.
+    check = dict(_verify._checks(Hardware(), tmp_path, ranks=True))["Two ranks, fsdp"]
+    finding = _verify._finding("", check)
+    assert finding.status == "ok", finding
+    (start,) = ftnb.Run(tmp_path / "fsdp").metrics("start")
+    assert (start["devices"], start["strategy"]) == (2, "fsdp")
 
 
 def test_verify_catches_a_kernel_that_is_slightly_wrong(tmp_path, monkeypatch):

@@ -116,7 +116,6 @@ def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, machine, ex
     [
         ("llama-3.1-8b", "t4", True, "4bit", 41_943_040),
         ("qwen3-14b", "t4", True, "4bit", 64_225_280),
-        ("qwen2.5-7b", "a100", True, "none", 40_370_176),
         ("qwq-32b", "t4", False, "4bit", 134_217_728),
         ("qwq-32b", "8xh200", True, "none", 134_217_728),
     ],

@@ -141,7 +141,7 @@ def _findings(config: Config, hardware: Hardware) -> Iterator[Finding]:
     output = Path(config.run.output or runs_root(hardware))
     yield _disk(output, "checkpoints", 2 * GIB, "Make room, or set run.output to a larger disk.")
     yield _disk(Path(HF_HUB_CACHE), "downloads", 16 * GIB, "Make room, or set HF_HUB_CACHE to a larger disk.")
-    yield from _hub(config.model.name, hardware)
+    yield from _hub(None if config.method == "scratch" else config.model.name, hardware)
 
 # %% ../../nbs/api/18_doctor.ipynb #51b0754a
 def doctor(

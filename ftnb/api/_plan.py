@@ -104,7 +104,8 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
     choice, advice = planned(config, architecture, hardware, demand, notes.append)
     chosen, memory = choice.config, choice.memory
     span, basis = hours(shapes, choice, hardware, work, here)
-    costs = sizes(shapes, choice, hardware) | ({"download": 0} if Path(name).expanduser().is_dir() else {})
+    on_disk = any(file.suffix in (".safetensors", ".bin") for file in Path(name).expanduser().glob("*"))
+    costs = sizes(shapes, choice, hardware) | ({"download": 0} if on_disk else {})
     if here and hardware.gpus and costs["host_ram"] > hardware.ram:
         notes.append(f"This machine has only {hardware.ram / GIB:.1f} GiB of host RAM.")
     return Plan(

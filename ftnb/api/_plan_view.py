@@ -90,7 +90,7 @@ def _rows(plan: Plan) -> dict[str, str]:
         "Devices": fit["devices"] > 1 and f"{fit['devices']}, {spread} ({fit['strategy']})",
         "Length": plan.steps and f"{plan.steps:,} step{'s' * (plan.steps > 1)}, {plan.tokens:,} tokens",
         "Time": plan.fits is not False and f"{_time(plan)} ({plan.time_basis})",
-        "Download": _size(plan.download_gib) if plan.download_gib else "none",
+        "Download": _size(plan.download_gib) if plan.download_gib else "none needed",
         "Disk": f"{_size(plan.checkpoints_gib)} for checkpoints, {_size(plan.export_gib)} more to export merged",
         "Host RAM": f"about {_size(plan.host_ram_gib)}",
     }
@@ -135,7 +135,8 @@ def bar_html(plan: Plan) -> str:
     colour = {True: "#009e73", False: "#d55e00", None: "inherit"}[plan.fits]
     head = f'<div style="font-weight:bold;color:{colour}">{escape(plan.verdict)}</div>'
     if plan.advice:
-        head += f"<div>It would with {' or '.join(f'<code>{escape(change)}</code>' for change in plan.advice)}.</div>"
+        changes = (f"<code>{text}</code>" if "=" in text else text for text in map(escape, plan.advice))
+        head += f"<div>It would with {' or '.join(changes)}.</div>"
     if not (parts := _parts(plan)):
         return head
     whole = max(sum(parts.values()), plan.capacity_gib)
@@ -165,4 +166,4 @@ def _html(plan: Plan) -> str:
     title, *notes = (
         f"<div>{escape(printable(text))}</div>" for text in [f"{plan.model} on {plan.machine}", *plan.notes]
     )
-    return f'<div style="max-width:720px">{title}{bar_html(plan)}<table>{rows}</table>{"".join(notes)}</div>'
+    return f'<div style="max-width:720px">{title}{bar_html(plan)}<table style="color:inherit">{rows}</table>{"".join(notes)}</div>'

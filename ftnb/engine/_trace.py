@@ -63,6 +63,10 @@ class _Recorder(Meter):
             return 0
         if func.overloadpacket.__name__.endswith("_") and torch.Tag.pointwise in func.tags:
             return args[0]  # in place, so there is nothing to work out
+        if func.overloadpacket.__name__ == "_grouped_mm":  # of experts; only its fake kernel insists on bf16
+            product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
+            self.add([product])
+            return product
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 # %% ../../nbs/engine/23_trace.ipynb #4bb81156

@@ -115,13 +115,14 @@ def _precision(hardware: Hardware) -> Finding:
 # %% ../../nbs/hardware/03_faults.ipynb #0ab83e30
 def _attention(hardware: Hardware, software: Software) -> Finding:
     if not (hardware.gpus and hardware.native_bf16):
+        instead = "torch's SDPA" if hardware.gpus else "its own CPU attention"
         if software.flash:
-            text = "flash-attn is installed, but needs an Ampere card or later. ftnb uses torch's SDPA."
+            text = f"flash-attn is installed, but needs an Ampere card or later. ftnb uses {instead}."
             return Finding("Attention", "note", text, "Run: pip uninstall flash-attn")
-        return Finding("Attention", "ok", "torch's SDPA. flash-attn can't run here, so don't install it.")
+        return Finding("Attention", "ok", f"ftnb uses {instead}. flash-attn can't run here, so don't install it.")
     if software.flash:
         return Finding("Attention", "ok", "flash-attn is installed, and is used on each model that passes the probe.")
-    text = "torch's SDPA. flash-attn is not installed; it would take many short examples in one call."
+    text = "ftnb uses torch's SDPA. flash-attn is not installed; it would take many short examples in one call."
     return Finding("Attention", "note", text, "Run: pip install flash-attn --no-build-isolation")
 
 # %% ../../nbs/hardware/03_faults.ipynb #191ec8ce
