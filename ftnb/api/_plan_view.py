@@ -166,4 +166,5 @@ def _html(plan: Plan) -> str:
     title, *notes = (
         f"<div>{escape(printable(text))}</div>" for text in [f"{plan.model} on {plan.machine}", *plan.notes]
     )
-    return f'<div style="max-width:720px">{title}{bar_html(plan)}<table style="color:inherit">{rows}</table>{"".join(notes)}</div>'
+    table = f'<table style="color:inherit">{rows}</table>'
+    return f'<div style="max-width:720px">{title}{bar_html(plan)}{table}{"".join(notes)}</div>'
