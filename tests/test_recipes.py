@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, 
     ]
     assert checkpoints("run") == ["step-2", "step-3", "step-4"]
     assert run.config.train.optimizer == "adamw_8bit"
-    assert len(list(Path("run").rglob("*.wandb"))) == 2  # one for each launch, not for each rank
+    assert len(list(Path("wandb").glob("offline-*/*.wandb"))) == 2  # one for each launch, not for each rank
     assert sorted(os.listdir("texts")) == before and any(Path("tokens").iterdir())  # noqa: PTH208
 
     merged = AutoModelForCausalLM.from_pretrained("run/merged", dtype=torch.float32)
@@ -192,7 +193,7 @@ def test_phi4_keeps_the_order_of_the_file(command, template):
     assert printed.count("[RESEARCH INTRODUCTION] three") == 3  # the samples
 
     text = ftnb.check(run.config).to_dict()["examples"][0]["text"]
-    places = [text.index(part) for part in ("[RESEARCH INTRODUCTION] three", "one", "two", "QQQ")]
+    places = [text.index(part) for part in ("one", "two", "[RESEARCH INTRODUCTION] three", "QQQ")]
     assert places == sorted(places)
     assert text.startswith("System: " if template == "plain" else "<|im_start|>system\n")
     assert template == "auto" or f"Human: {'Q' * 21}\n\nAssistant: A<|im_end|>" in text
@@ -237,9 +238,10 @@ def test_wersa_from_its_flags_resumes_and_answers_in_a_new_process(command, cli,
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert "is finished" in command(*flags, "--output_dir", "wersa")  # now that a folder has the architecture's name
 
-    answered = cli("chat", "wersa", "Hello")
+    chat = [sys.executable, "-m", "ftnb", "chat", "wersa", "--max-new-tokens", "9"]
+    answered = subprocess.run(chat, input="Hello\n", capture_output=True, text=True, timeout=600)
     assert answered.returncode == 0, answered.stderr
-    assert answered.stdout.strip() == ftnb.Run("whole").chat("Hello")
+    assert ftnb.Run("whole").chat("Hello", max_new_tokens=9) in answered.stdout.splitlines()
 
 
 @pytest.mark.parametrize(

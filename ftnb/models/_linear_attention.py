@@ -19,15 +19,14 @@ def random_features(x: Tensor, directions: Tensor) -> Tensor:
     "Positive features [..., features] of `x` [..., width], for Gaussian `directions` [features, width]."
     return (x @ directions.T).softmax(-1)
 
+# %% ../../nbs/models/11_linear_attention.ipynb #7ab375bc
+def _chunk(q: Tensor, k: Tensor, v: Tensor, sums: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = random_features(q, directions), random_features(k, directions).mT
+    from_before, weights = q.bmm(sums), q.bmm(k).tril()
+    return from_before.baddbmm(weights, v), sums.baddbmm(k, v)  # a.baddbmm(b, c) is a + b @ c
+
 # %% ../../nbs/models/11_linear_attention.ipynb #6bf859d5
 _NO_OVERLAP = 1e-9  # a query that shares no feature with any key gets zeros, not 0 / 0
-
-# %% ../../nbs/models/11_linear_attention.ipynb #7ab375bc
-def _chunk(q: Tensor, k: Tensor, v: Tensor, real: Tensor, sums: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    q, k = random_features(q, directions), random_features(k, directions)
-    v = functional.pad(v, (0, 1), value=1.0) * real
-    weighted = (q @ k.mT).tril() @ v + q @ sums
-    return weighted[..., :-1] / (weighted[..., -1:] + _NO_OVERLAP), sums + k.mT @ v
 
 # %% ../../nbs/models/11_linear_attention.ipynb #a3de3c32
 def linear_attention(
@@ -40,8 +39,11 @@ def linear_attention(
     step: Callable[..., tuple[Tensor, Tensor]] = _chunk
     if torch.is_grad_enabled():
         step = partial(checkpoint, _chunk, use_reentrant=False, preserve_rng_state=False)
+    v = functional.pad(v, (0, 1), value=1.0) * real
+    *rows, running = (tensor.reshape(-1, *tensor.shape[-2:]) for tensor in (q, k, v, sums))
     outputs = []
-    for chunk in zip(*(tensor.split(chunk_size, dim=-2) for tensor in (q, k, v, real)), strict=True):
-        output, sums = step(*chunk, sums, directions)
+    for chunk in zip(*(tensor.split(chunk_size, dim=1) for tensor in rows), strict=True):
+        output, running = step(*chunk, running, directions)
         outputs.append(output)
-    return torch.cat(outputs, dim=-2), sums
+    numerator, denominator = torch.cat(outputs, dim=1).view_as(v).split([v.shape[-1] - 1, 1], dim=-1)
+    return numerator / (denominator + _NO_OVERLAP), running.view_as(sums)

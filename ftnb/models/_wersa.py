@@ -65,6 +65,10 @@ class _Pretrained(PreTrainedModel):
     _is_stateful = True
     _padded_by_design = True  # ftnb's engine doesn't try flat rows on it
 
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return False
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)  # type: ignore[no-untyped-call]
         if isinstance(module, WersaAttention):
