@@ -1,6 +1,6 @@
 """A small WERSA beside a softmax model of the same size and budget, and a bigram table, on held-out text.
 
-    python benchmarks/wersa_text.py tinyshakespeare.txt [--steps 800]
+    python benchmarks/wersa_text.py tinyshakespeare.txt [--steps 400]
 
 Both models are trained by `ftnb.train` on the first nine tenths of the file, a byte to a token, with the same seed,
 batches and schedule. The softmax model is GPT-NeoX set up like WERSA in all but its attention: rotary positions,
@@ -46,7 +46,7 @@ def bigram_losses(config):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=400)
     options = parser.parse_args()
     text, rows = options.text.read_text("utf-8"), {}
     with tempfile.TemporaryDirectory() as name:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['fetching', 'model_config']
 
-# %% ../nbs/01_hub.ipynb #95ba52f2
+# %% ../nbs/01_hub.ipynb #6867fbad
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,12 +59,17 @@ def _diagnosis(error: Exception, name: str, key: str) -> str | None:
 @contextmanager
 def fetching(name: str, key: str) -> Iterator[None]:
     "Turns a failure to load `name`, the value of the setting `key`, into an `InputError`."
+    retries = logging.getLogger("huggingface_hub.utils._http")  # without a network, ten warnings before the error
+    level = retries.level
+    retries.setLevel(logging.ERROR)
     try:
         yield
     except Exception as error:
         if message := _diagnosis(error, name, key):
             raise InputError(message) from None
         raise
+    finally:
+        retries.setLevel(level)
 
 # %% ../nbs/01_hub.ipynb #99eba3cc
 def _respelled(config: PreTrainedConfig, name: str, value: Any) -> tuple[str, Any]:
@@ -173,11 +179,14 @@ def _from_scratch(name: str, model: ModelSettings, max_length: int) -> PreTraine
 
 # %% ../nbs/01_hub.ipynb #0d387e38
 def model_config(settings: Config | ModelSettings) -> PreTrainedConfig:
-    "The config of a run's model, with `model.overrides` applied. `ModelSettings` alone name a model that exists."
+    "The config of a run's model, with `model.overrides` applied."
     model = settings.model if isinstance(settings, Config) else settings
     if model.name is None:
         raise InputError("No model was given. Set model.name, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
-    if isinstance(settings, Config) and settings.method == "scratch":
-        return _from_scratch(_expanded(model.name), model, settings.data.max_length)
+    if isinstance(settings, Config):
+        if settings.method == "scratch":
+            return _from_scratch(_expanded(model.name), model, settings.data.max_length)
+    elif _is_architecture(model.name) and model.name not in _ALSO_ON_THE_HUB:  # no method could load it
+        return _from_scratch(model.name, model, max_length=0)
     config = _published(_expanded(model.name), model.trust_remote_code)
     return _overridden(config, model.overrides) if model.overrides else config

@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ftnb
 from ftnb.cli._main import main
 from ftnb.config._recipes import recipe_file
+from ftnb.data._prepare import prepare
+from ftnb.engine._steps import Steps
 from ftnb.models._tiny import save_tiny
 
 RECIPES = ["kaggle-qlora", "phi4-ordered-chat", "qwq-32b-fsdp", "wersa-pretrain"]
@@ -41,6 +43,11 @@ def command(monkeypatch, capfd):
 
 def losses(folder):
     return [step["loss"] for step in ftnb.Run(folder).metrics()]
+
+
+def stock_loss(model, rows):
+    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    return total / sum(row.numel() - 1 for row in rows)
 
 
 def checkpoints(folder):
@@ -79,7 +86,7 @@ def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, 
         (1, 2, "fsdp"),
     ]
     assert checkpoints("run") == ["step-2", "step-3", "step-4"]
-    assert run.config.train.optimizer == "adamw_8bit"
+    assert any("adamw_8bit can't work on shards" in notice["text"] for notice in run.metrics("notice"))
     assert len(list(Path("wandb").glob("offline-*/*.wandb"))) == 2  # one for each launch, not for each rank
     assert sorted(os.listdir("texts")) == before and any(Path("tokens").iterdir())  # noqa: PTH208
 
@@ -93,19 +100,10 @@ def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, 
     )
 
     # The first step's loss is that of the base with YaRN, and measurably not that of the base without.
-    from ftnb.data._prepare import prepare
-    from ftnb.engine._steps import Steps
-
     examples = prepare(run.config, print).train
     rows = [torch.tensor(examples[index].ids)[None].long() for index in Steps(16, run.config.train)[1]]
-    errors = [
-        abs(
-            sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows) / sum(row.numel() - 1 for row in rows)
-            - losses("run")[0]
-        )
-        for model in (with_yarn, without)
-    ]
-    assert errors[0] < 0.005 < errors[1] / 2
+    assert abs(stock_loss(with_yarn, rows) - losses("run")[0]) < 0.005  # bf16's rounding
+    assert abs(stock_loss(without, rows) - losses("run")[0]) > 0.015
 
     untrained = with_yarn(IDS).logits
     trained = PeftModel.from_pretrained(with_yarn, "run/adapter")(IDS).logits
