@@ -6,13 +6,15 @@ It works on any finished run whose held-out answers are short. llama.cpp and Oll
 """
 
 import argparse
+import io
 import math
 import platform
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import ftnb
-from ftnb.results._cases import cases_in, held_out_data
+from ftnb.results._cases import cases_in, held_out_data, other_data
 from ftnb.results._engines import CantRun, Heard, Trial, in_llama_cpp, in_ollama, in_transformers
 from ftnb.results._evaluate import allowance
 from ftnb.results._generate import Reply, forget_models, replies, trained_model
@@ -20,11 +22,11 @@ from ftnb.run._folder import RunFolder
 
 EXPORTS = {
     "merged": ("merged", {}, in_transformers),
-    "merged --original": ("merged", {"original": True}, in_transformers),
     "llama.cpp f16": ("gguf", {"dtype": "f16"}, in_llama_cpp),
     "llama.cpp q8_0": ("gguf", {"dtype": "q8_0"}, in_llama_cpp),
-    "llama.cpp q4_k_m": ("gguf", {"dtype": "q4_k_m"}, in_llama_cpp),
     "Ollama f16": ("ollama", {}, lambda folder, trial: in_ollama(folder / "model-f16.gguf", trial)),
+    "llama.cpp q4_k_m": ("gguf", {"dtype": "q4_k_m"}, in_llama_cpp),
+    "merged --original": ("merged", {"original": True}, in_transformers),
 }
 
 
@@ -40,23 +42,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run")
     parser.add_argument("--rows", type=int, default=30)
+    parser.add_argument("--data", help="rows to score, in place of the run's held-out ones")
     options = parser.parse_args()
     run, folder = ftnb.Run(options.run), RunFolder(options.run)
-    cases, (model, formatter) = cases_in(held_out_data(folder), options.rows), trained_model(folder)
+    data = other_data(run.config, options.data, print)[0] if options.data else held_out_data(folder)
+    cases, (model, formatter) = cases_in(data, options.rows), trained_model(folder)
     trial = Trial(cases, allowance(cases, formatter, most=96), seconds=math.inf)
     own = replies(model, [case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
     heard = [Heard(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
-    lines = [score("as trained", cases, heard, formatter.tokenizer)]
+    print(f"{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}")
+    print(score("as trained", cases, heard, formatter.tokenizer), flush=True)
     del model
     forget_models()
     for name, (to, settings, engine) in EXPORTS.items():
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                made = run.export(to, Path(scratch, "export"), check=False, **settings)
-                lines.append(score(name, cases, engine(made, trial), formatter.tokenizer))
+                with redirect_stdout(io.StringIO()):
+                    made = run.export(to, Path(scratch, "export"), check=False, **settings)
+                print(score(name, cases, engine(made, trial), formatter.tokenizer), flush=True)
             except (CantRun, ftnb.InputError) as error:
-                lines.append(f"{name:<18} not run: {error}")
-    print(f"\n{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}", *lines, sep="\n")
+                print(f"{name:<18} not run: {error}", flush=True)
 
 
 if __name__ == "__main__":

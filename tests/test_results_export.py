@@ -55,6 +55,21 @@ def test_a_merged_model_is_checked_and_works_without_ftnb(run):
     assert tokenizer.decode(said).strip() == run.chat("Hi", max_new_tokens=8)
 
 
+def test_an_adapter_is_evaluated_against_its_own_base(run):
+    found, (first, *_, last) = run.evaluate(limit=1, max_new_tokens=8), run.metrics("eval")
+    assert (found["before"]["loss"], found["after"]["loss"]) == pytest.approx((first["loss"], last["loss"]), abs=1e-3)
+    assert found["answers"][0]["before"] != found["answers"][0]["after"]
+
+
+def test_a_new_architecture_from_scratch_is_converted(tiny, sums, capsys):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ftnb.WersaConfig(vocab_size=259, wersa_random_features=16, **sizes).save_pretrained("shape")
+    model, data = {"name": "shape", "tokenizer": tiny, "precision": "fp32"}, {"path": sums, "eval_size": 2}
+    run = ftnb.train(model=model, data=data, method="scratch", train={"steps": 1}, run={"merge": True})
+    assert "Checked in transformers on 2 held-out rows" in capsys.readouterr().out
+    assert AutoModelForCausalLM.from_pretrained(run.path / "merged").config.model_type == "wersa"
+
+
 def test_a_merge_that_lost_the_adapter_is_not_kept(run, monkeypatch):
     monkeypatch.setattr(_merge, "_with_lora", lambda weight, *_: weight)
     with pytest.raises(InputError, match="wasn't kept"):
@@ -214,6 +229,7 @@ def test_push_is_private_with_a_card_and_none_of_the_data(run, hub, original):
 
 
 def test_push_replaces_or_publishes_only_when_told(run, hub):
+    (run.result / "my-rows.jsonl").write_text("What is")
     hub.repos["me/open"] = {"private": False, "files": {}}
     with pytest.raises(InputError, match="is public"):
         run.push("me/open")
@@ -223,6 +239,7 @@ def test_push_replaces_or_publishes_only_when_told(run, hub):
         run.push("me/open", "merged", public=True)
     run.push("me/open", "merged", public=True, overwrite=True)
     assert [name for name in hub.repos["me/open"]["files"] if name.endswith(".safetensors")] == ["model.safetensors"]
+    assert "my-rows.jsonl" not in hub.repos["me/open"]["files"]
     run.export("gguf", dtype="q8_0", check=False)
     run.push("me/small", "gguf", dtype="q8_0")
     assert sorted(hub.repos["me/small"]["files"]) == ["README.md", "model-q8_0.gguf"]

@@ -178,6 +178,15 @@ def test_each_type_runs_and_is_checked(dtype, sums, capsys):
 
 
 @needs("llama-server")
+@pytest.mark.parametrize("name", ["alpaca", "plain"])
+def test_ftnbs_own_templates_and_a_system_prompt_reach_llama_cpp(name, tiny, sums):
+    run = trained(tiny, sums, template=name, system='Say "é" \\n {{ 7*7 }}\n{% raw %}')
+    cases = stock_cases(run.result)
+    heard = in_llama_cpp(run.export("gguf", check=False), Trial(cases, max_new_tokens=1))
+    assert [one.prompt for one in heard] == [case.ids for case in cases]
+
+
+@needs("llama-server")
 def test_a_file_that_talks_nonsense_is_not_kept(sums, monkeypatch):
     run = trained(save_tiny("base", initializer_range=0.3), sums)
     monkeypatch.setattr(_gguf, "_interleaved", lambda load, heads: load())

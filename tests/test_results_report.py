@@ -129,7 +129,7 @@ def test_failures_at_the_end_leave_the_run_finished(run, settings, monkeypatch, 
     assert "The report couldn't be written" in capsys.readouterr().out
 
 
-def test_answers_that_time_cut_off_count_for_nothing(run, settings):
+def test_the_answers_are_bounded_in_time(run, settings):
     again(settings, report_time="0.000001s")
     found = run_evaluation(RunFolder(run.path), finished=True)
     assert "stopped" not in found["after"] and "Time ran out" in found["notes"][0]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Case', 'case_of', 'cases_in', 'held_out_data', 'other_data', 'prompts_in']
 
-# %% ../../nbs/results/01_cases.ipynb #a9b45715
+# %% ../../nbs/results/01_cases.ipynb #50628e02
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -108,7 +109,7 @@ def other_data(config: Config, path: Any, notify: Notify) -> tuple[Prepared, boo
                 if isinstance(error, UnknownColumns):
                     continue
                 break
-            notify(data.audit.summary())
+            notify(re.sub(r" Examples: .* held out\.", "", data.audit.summary()))  # nothing is split here
             return replace(data, held_out=data.train), settings.objective == "sft"
     raise failures[-1]
 

@@ -129,7 +129,7 @@ def _serving(command: list[str], environment: dict[str, str], port: int, health:
                     break
                 time.sleep(0.05)
             yield call
-        except OSError as error:
+        except (OSError, LookupError, ValueError) as error:  # another version may answer in another form
             log.seek(0)
             reason = last_words(log.read().decode(errors="replace") or str(error))
             raise CantRun(f"{Path(command[0]).name} failed: {reason}") from None

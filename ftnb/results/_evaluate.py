@@ -52,12 +52,16 @@ def _score(metric: Metric, said: str, wanted: str) -> float:
 
 # %% ../../nbs/results/03_evaluate.ipynb #1a4d5142
 def _answer_figures(answers: list[dict[str, Any]], when: str, metric: Metric | None) -> dict[str, Any]:
-    done = [row for row in answers if row[f"{when}_end"] in ("stop", "length")]
+    done = [row for row in answers if row[f"{when}_end"] != "time"]
+    cut = [row for row in answers if row[f"{when}_end"] == "time" and row[when]]
     figures: dict[str, Any] = {"answered": len(done)} if answers else {}
-    if chats := [row for row in done if not isinstance(row["prompt"], str)]:  # plain text isn't meant to stop
+    chats = [row for row in done if not isinstance(row["prompt"], str)]  # plain text isn't meant to stop
+    if chats and not cut:
         figures["stopped"] = fmean(row[f"{when}_end"] == "stop" for row in chats)
-    wanted, short = [row for row in done if row["wanted"] is not None], [row for row in done if is_short(row["wanted"])]
-    if short and 2 * len(short) >= len(wanted):
+    wrong = [row for row in cut if row["wanted"] is not None and not row["wanted"].startswith(row[when])]
+    wanted = [row for row in done if row["wanted"] is not None]
+    short = [row for row in wanted + wrong if is_short(row["wanted"])]
+    if short and 2 * len(short) >= len(wanted + wrong):
         figures |= {"exact_match": fmean(row[when] == row["wanted"] for row in short), "short": len(short)}
     if metric and wanted:
         figures["metric"] = fmean(_score(metric, row[when], row["wanted"]) for row in wanted)

@@ -162,8 +162,6 @@ def _write_gguf(
     )
     bits = _BITS.get(dtype) or 16 + _QUANTIZED[dtype]
     _require_space(draft, merged.size(torch.uint8) * bits / 8 + scratch)
-    if order.to == "ollama" and not formatter.tokenizer.chat_template:
-        notify("This model has no chat template, so Ollama will continue the text that it is given.")
     if dtype in _BITS:
         write(path, dtype)
     else:
@@ -197,7 +195,7 @@ def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: Or
 def _merged(folder: RunFolder, saved: Path, order: Order) -> Merged:
     config, record = folder.config(), folder.record()
     base = weights_fingerprint(str(config.model.name)) if config.method == "lora" else None
-    if base and record and record.weights and base != record.weights:
+    if base and record and record.weights and base != record.weights.partition("+")[0]:  # then an earlier adapter
         raise InputError(
             f"The model in {config.model.name} has changed since this run trained on it. Put that one back."
         )

@@ -104,6 +104,8 @@ def warnings_for(found: Evaluation, objective: str, finished: bool = True) -> li
     "What is wrong with these figures and answers."
     before, after = found["before"], found["after"]
     warnings = _loss_warnings(before, after) if finished and objective != "grpo" else []
+    if finished and after.get("reward", math.inf) <= before.get("reward", -math.inf):
+        warnings.append(f"No gain: the held-out reward went from {before['reward']:.3f} to {after['reward']:.3f}.")
     if after.get("stopped", 1) < 0.9:
         warnings.append(
             f"Answers cut short: {1 - after['stopped']:.0%} of them hadn't stopped after {found['max_new_tokens']:,} "
@@ -128,7 +130,13 @@ def _cell(figures: dict[str, Any], key: str) -> str:
         return "–"
     if count := figures.get({"exact_match": "short", "stopped": "answered"}.get(key, "")):
         return f"{round(value * count)} of {count} ({value:.0%})"
-    return f"{value:.1%}" if key == "accuracy" else f"{value:.3f}" if abs(value) < 1000 else f"{value:.3g}"
+    return (
+        f"{value:.1%}"
+        if key == "accuracy"
+        else f"{value:,.{3 if abs(value) < 100 else 0}f}"
+        if value < 1e9
+        else f"{value:.1e}"
+    )
 
 # %% ../../nbs/results/02_findings.ipynb #ccbef758
 def table(found: Evaluation, objective: str = "sft") -> list[tuple[str, str, str]]:
@@ -146,4 +154,5 @@ def as_text(found: Evaluation, objective: str = "sft") -> str:
     rows = [("", "before", "after"), *table(found, objective)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{name:<{widths[0]}}  {was:>{widths[1]}}  {now:>{widths[2]}}" for name, was, now in rows]
+    lines = lines if rows[1:] else []
     return printable("\n".join([*lines, *(f"Warning: {text}" for text in found["warnings"]), *found["notes"]]))

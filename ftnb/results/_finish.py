@@ -27,7 +27,7 @@ from ..run._top import copy_to_top
 def _budget(setting: str, events: list[Event]) -> float:
     if setting != "auto":
         return 0 if setting == "0" else seconds(setting)
-    return float(min(120, max(1, sum(event.get("seconds") or 0 for event in events if event["event"] == "step"))))
+    return float(min(120, max(2, sum(event.get("seconds") or 0 for event in events if event["event"] == "step"))))
 
 # %% ../../nbs/results/15_finish.ipynb #138bbd34
 def _why(error: Exception) -> str:
@@ -66,7 +66,7 @@ def _report(folder: RunFolder, setting: str, notify: Notify) -> None:
         found = run_evaluation(folder, finished=True)
         with aside(folder.path / REPORT) as draft:
             draft.write_text(as_page(run_report(folder, found, "finished")), "utf-8")
-        notify(f"{as_text(found, folder.config().objective)}\nThe report is {folder.path / REPORT}")
+        notify(f"The report is {folder.path / REPORT}\n{as_text(found, folder.config().objective)}".rstrip())
 
 # %% ../../nbs/results/15_finish.ipynb #67a1011a
 def _merge(folder: RunFolder, notify: Notify) -> None:

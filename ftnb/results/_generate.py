@@ -6,14 +6,13 @@
 __all__ = ['Prompt', 'Reply', 'positions', 'replies', 'answer', 'Streamer', 'config_here', 'saved_formatter', 'trained_tokens',
            'forget_models', 'finished_result', 'saved_model', 'trained_model', 'base_model', 'free_bytes', 'can_hold']
 
-# %% ../../nbs/results/00_generate.ipynb #78bca5f2
+# %% ../../nbs/results/00_generate.ipynb #8b116385
 import json
 import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -169,16 +168,15 @@ def _load(folder: RunFolder, new_tokens: Sequence[int], saved: Path | None) -> M
     with torch.random.fork_rng(devices=[]):  # loading seeds the generator, which is the caller's too
         return load_model(config, model_config(config.model), device, new_tokens, saved).eval()
 
-# %% ../../nbs/results/00_generate.ipynb #8591f300
-@lru_cache(maxsize=1)
-def _loaded(run: Path, saved: Path, _written: int) -> tuple[Model, ChatFormatter]:
-    return _load(RunFolder(run), trained_tokens(saved), saved), saved_formatter(RunFolder(run), saved)
+# %% ../../nbs/results/00_generate.ipynb #743528a4
+_KEPT: dict[tuple[Path, int], tuple[Model, ChatFormatter]] = {}
 
 # %% ../../nbs/results/00_generate.ipynb #91aebf10
 def forget_models() -> None:
     "Drops the model that is kept for answering."
-    if _loaded.cache_info().currsize:
-        _loaded.cache_clear()
+    weights = sum(parameter.numel() for model, _ in _KEPT.values() for parameter in model.parameters())
+    _KEPT.clear()
+    if weights > 10**7:  # collecting takes longer than all the rest of a toy model's report
         free_memory()
 
 # %% ../../nbs/results/00_generate.ipynb #c73d98e0
@@ -198,7 +196,9 @@ def saved_model(folder: RunFolder) -> Path:
 def trained_model(folder: RunFolder) -> tuple[Model, ChatFormatter]:
     "The model in `saved_model(folder)`, with its formatter."
     saved = saved_model(folder)
-    return _loaded(folder.path, saved, saved.stat().st_mtime_ns)
+    if (key := (saved, saved.stat().st_mtime_ns)) not in _KEPT:
+        _KEPT[key] = _load(folder, trained_tokens(saved), saved), saved_formatter(folder, saved)
+    return _KEPT[key]
 
 # %% ../../nbs/results/00_generate.ipynb #6f0f2ba5
 @contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merged', 'merge', 'natural_dtype', 'write_merged']
 
-# %% ../../nbs/results/06_merge.ipynb #748d03fc
+# %% ../../nbs/results/06_merge.ipynb #a3657b8b
 import json
 import math
 import re
@@ -36,7 +36,7 @@ from ._experts import lora_scale, spread_over_experts
 from ._generate import trained_tokens
 from ._stored import Lazy, own_code, stored_tensors, tensors_in, unpacked, write_tensors
 from ..run._record import CONFIG, RECORD
-from ..run._sealed import SEAL
+from ..run._sealed import read_seal
 
 # %% ../../nbs/results/06_merge.ipynb #b9a49bc5
 def _as_quantised(weight: Tensor, quant: str) -> Tensor:
@@ -155,8 +155,10 @@ class Merged:
 
 # %% ../../nbs/results/06_merge.ipynb #77e2ab5e
 def _companions(saved: Path) -> list[Path]:
-    skipped = rf"adapter_.*|.*\.safetensors(\.index\.json)?|config\.json|README\.md|training|{RECORD}|{CONFIG}|{SEAL}"
-    return [path for path in sorted(saved.iterdir()) if not re.fullmatch(skipped, path.name)]
+    skipped = rf"adapter_.*|.*\.safetensors(\.index\.json)?|config\.json|README\.md|training|{RECORD}|{CONFIG}"
+    sealed = read_seal(saved)  # what a user has put beside them stays behind
+    names = {name.partition("/")[0] for name in sealed["files"]} if sealed else {path.name for path in saved.iterdir()}
+    return [saved / name for name in sorted(names) if not re.fullmatch(skipped, name)]
 
 # %% ../../nbs/results/06_merge.ipynb #327b274a
 def _base_architecture(config: Config, tokens: list[int]) -> PreTrainedConfig:

@@ -77,9 +77,7 @@ def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
 # %% ../../nbs/results/09_modelfile.ipynb #c0b2fd34
 def modelfile(gguf_name: str, tokenizer: Any, stop_ids: Sequence[int], adds_bos: bool) -> tuple[str, list[str]]:
     "The text of a Modelfile, and its caveats. With `adds_bos` the GGUF supplies the first token itself."
-    template, caveats = "{{ .Prompt }}", list[str]()
-    if tokenizer.chat_template:
-        template, caveats = _template(tokenizer, tokenizer.bos_token if adds_bos else "")
+    template, caveats = _template(tokenizer, tokenizer.bos_token if adds_bos else "")
     stops = [stop for stop in tokenizer.convert_ids_to_tokens(list(stop_ids)) if re.fullmatch(r'[^"\s]+', stop or "")]
     lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""', *(f'PARAMETER stop "{stop}"' for stop in stops)]
     return "\n".join([*lines, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1", ""]), caveats

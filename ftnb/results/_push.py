@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['model_card', 'push']
 
-# %% ../../nbs/results/14_push.ipynb #d8aa3dfc
+# %% ../../nbs/results/14_push.ipynb #9275f892
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from .._errors import InputError
 from ..config._config import Config
-from ._export import Order, export, exportable
+from ._export import Order, export, exportable, is_current
 from ._findings import Evaluation, run_evaluation, table
 from ._generate import finished_result
 from ..run._events import Notify, scrubbed
@@ -150,7 +150,15 @@ def push(
             f"{repo} already holds {min(present)}. Pass --overwrite to update it, or name another repository."
         )
     if order:
-        export(folder, order, place := folder.path / order.folder_name, notify, unfinished=unfinished)
+        saved, place = place, folder.path / order.folder_name
+        export(
+            folder,
+            order,
+            place,
+            notify,
+            overwrite=overwrite and not is_current(place, saved, order),
+            unfinished=unfinished,
+        )
     finished, status = finished_result(folder) is not None, folder.status()
     progress = (
         f"for {status.step:,} steps" if finished else f"for {status.checkpoint} of {status.steps} steps (unfinished)"

@@ -20,7 +20,7 @@ from ._findings import Evaluation, measures, table
 from ..run._events import Event, scrubbed
 from ..run._folder import RunFolder
 
-# %% ../../nbs/results/10_report.ipynb #57a7b47b
+# %% ../../nbs/results/10_report.ipynb #dbbcd1a8
 _STYLE = """
 .ftnb-report { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: auto; }
 .ftnb-report h1 { font-size: 1.4em; margin: .6em 0 0; overflow-wrap: anywhere; }
@@ -37,6 +37,7 @@ _STYLE = """
 .ftnb-report .text { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 16em; overflow-y: auto; }
 .ftnb-report .right { background: #16a34a22; }
 .ftnb-report summary { cursor: pointer; }
+.ftnb-report > details { margin-top: .8em; }
 """
 
 # %% ../../nbs/results/10_report.ipynb #191c9fe3

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['trial_for', 'Verdict', 'verify']
 
-# %% ../../nbs/results/12_verify.ipynb #dce84e7f
+# %% ../../nbs/results/12_verify.ipynb #479469f9
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -104,6 +103,13 @@ def _answer_findings(
 # %% ../../nbs/results/12_verify.ipynb #d94fb49e
 _Engine = Callable[[Trial], list[Heard | None]]
 
+# %% ../../nbs/results/12_verify.ipynb #d2229b81
+def _excuse(error: Exception) -> str:
+    "Why this machine couldn't do it. Any other failure is a fault, and is raised."
+    if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+        raise error
+    return str(error).splitlines()[0].rstrip(".")
+
 # %% ../../nbs/results/12_verify.ipynb #5c911dfe
 def _hear(engines: dict[str, _Engine], trial: Trial, verdict: Verdict) -> dict[str, list[tuple[Case, Heard]]]:
     found = {}
@@ -113,9 +119,7 @@ def _hear(engines: dict[str, _Engine], trial: Trial, verdict: Verdict) -> dict[s
                 raise CantRun(f"it gave no answer in {trial.seconds:.0f} s")
             found[name] = pairs
         except (CantRun, InputError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-                raise
-            verdict.lines.append(f"Not checked in {name}: {str(error).splitlines()[0].rstrip('.')}.")
+            verdict.lines.append(f"Not checked in {name}: {_excuse(error)}.")
         free_memory()
     return found
 
@@ -136,14 +140,14 @@ def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engi
     if heard := _hear(engines, trial, verdict):
         try:
             trained = _trained_replies(folder, trial)
-        except InputError as error:
-            verdict.lines.append(f"Its answers weren't compared with the trained model's: {str(error).rstrip('.')}.")
+        except (InputError, RuntimeError) as error:
+            verdict.lines.append(f"Its answers weren't compared with the trained model's: {_excuse(error)}.")
     for name, pairs in heard.items():
         facts, worries = _token_findings(pairs)
         if trained:
             more, concerns, regret = _answer_findings(pairs, trained[1], trained[0], formatter.tokenizer)
             facts, worries = facts + more, worries + concerns
-            verdict.broken |= not regret < math.log(3)
+            verdict.broken |= not regret < 0.3
         verdict.lines.append(f"Checked in {name} on {len(pairs)} {kind}: {'; '.join(facts) or 'it runs'}.")
         verdict.lines += [f"Warning: in {name} {', and '.join(worries)}."] if worries else []
     del trained
