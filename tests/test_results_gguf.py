@@ -104,16 +104,46 @@ LONGROPE = {
 }
 LONGROPE |= {"short_factor": [1, 1.5, 2, 2.5, 3, 3.5], "long_factor": [2.0, 4, 6, 8, 10, 12]}
 FAMILIES = {
-    "llama 3.2": ("llama", "llama-bpe", {"rope_parameters": LLAMA31, "tie_word_embeddings": True}, lambda: byte_level(LLAMA3, "llama3_2", HEADERS, adds_bos=True, whole_words=True)),
-    "smollm": ("llama", "smollm", {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}, lambda: byte_level(None, "smollm2", CHATML)),
+    "llama 3.2": (
+        "llama",
+        "llama-bpe",
+        {"rope_parameters": LLAMA31, "tie_word_embeddings": True},
+        lambda: byte_level(LLAMA3, "llama3_2", HEADERS, adds_bos=True, whole_words=True),
+    ),
+    "smollm": (
+        "llama",
+        "smollm",
+        {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        lambda: byte_level(None, "smollm2", CHATML),
+    ),
     "mistral": ("mistral", "default", {"sliding_window": None}, lambda: sentencepiece("mistral", INST, "first")),
-    "mistral nemo": ("mistral", "tekken", {"head_dim": 32, "sliding_window": None}, lambda: byte_level(TEKKEN, "mistral", INST, adds_bos=True, whole_words=True)),
-    "qwen2 yarn": ("qwen2", "qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}, lambda: byte_level(QWEN, "qwen2_5", CHATML)),
-    "qwen3": ("qwen3", "qwen2", {"head_dim": 32, "tie_word_embeddings": True}, lambda: byte_level(QWEN, "qwen3", CHATML)),
+    "mistral nemo": (
+        "mistral",
+        "tekken",
+        {"head_dim": 32, "sliding_window": None},
+        lambda: byte_level(TEKKEN, "mistral", INST, adds_bos=True, whole_words=True),
+    ),
+    "qwen2 yarn": (
+        "qwen2",
+        "qwen2",
+        {"rope_parameters": SCALED | {"rope_type": "yarn"}},
+        lambda: byte_level(QWEN, "qwen2_5", CHATML),
+    ),
+    "qwen3": (
+        "qwen3",
+        "qwen2",
+        {"head_dim": 32, "tie_word_embeddings": True},
+        lambda: byte_level(QWEN, "qwen3", CHATML),
+    ),
     "phi-3": ("phi3", "default", {}, lambda: sentencepiece("phi3", PHI, "always", adds_bos=False, rstrip=True)),
     "phi-4": ("phi3", "dbrx", {}, lambda: byte_level(LLAMA3, "phi4", [*CHATML, "<|im_sep|>"])),
-    "phi-4 mini": ("phi3", "gpt-4o", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 1024}, lambda: byte_level(GPT4O, "phi4_mini", PHI)),
-}  # fmt: skip
+    "phi-4 mini": (
+        "phi3",
+        "gpt-4o",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 1024},
+        lambda: byte_level(GPT4O, "phi4_mini", PHI),
+    ),
+}
 
 
 def trained(model, sums, **data):
