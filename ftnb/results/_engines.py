@@ -183,7 +183,9 @@ def in_llama_cpp(path: Path, trial: Trial) -> list[Heard | None]:
     )
     command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--jinja"]
     command += ["--threads", str(torch.get_num_threads())]
-    with _serving(command, _environment(LLAMA_API_KEY=secrets.token_hex(), LLAMA_OFFLINE="1"), port, "/health") as call:
+    # It would keep up to 8 GiB of earlier prompts. As variables, these settings are ignored by builds that lack them.
+    environment = _environment(LLAMA_API_KEY=secrets.token_hex(), LLAMA_OFFLINE="1", LLAMA_ARG_CACHE_RAM="0")
+    with _serving(command, environment, port, "/health") as call:
         return trial.each(ask)
 
 # %% ../../nbs/results/11_engines.ipynb #f87a189c
