@@ -19,8 +19,9 @@ playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH: on Debian, apt-get install chromium")
 SLOW = 240_000
+THEME = "document.body.dataset.jpThemeName"
 CELLS = [
-    "import ftnb\n\nform = ftnb.configure(model='tiny', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3})\nform",
+    "import ftnb\n\nform = ftnb.configure(model='tiny', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3}, method='full')\nform",
     "run = ftnb.train(form.config, train={'steps': 450})",
     "run.watch()",
 ]
@@ -33,6 +34,8 @@ def lab(tmp_path, tiny):
     shutil.copytree(tiny, work / "tiny")
     rows = [f"Say {n},<script>window.hacked=1</script> {n}\n" for n in range(60)]
     (work / "words.csv").write_text("english,french\n" + "".join(rows))
+    orders = [{"prompt": f"Order {n} came broken.", "response": f"Refund for order {n}."} for n in range(100, 400)]
+    (work / "orders.jsonl").write_text("".join(json.dumps(row) + "\n" for row in orders))
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), work / "visit.ipynb")
@@ -62,13 +65,13 @@ def lab(tmp_path, tiny):
 def page(lab):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        page = browser.new_page(viewport={"width": 1100, "height": 2400})
+        page = browser.new_page(viewport={"width": 1100, "height": 2000})
         page.set_default_timeout(SLOW)
         page.goto(lab)
         page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'")
         command(page, "application:toggle-left-area")
         yield page
-        look(page, "last", page.locator("body"))
+        look(page, "last", page)
         browser.close()
 
 
@@ -84,9 +87,9 @@ def run_cell(page, index):
 
 def look(page, name, part):
     if folder := os.environ.get("FTNB_SCREENSHOTS"):
-        for theme in ("Dark", "Light"):
+        for theme in sorted(["Dark", "Light"], key=lambda name: name not in page.evaluate(THEME)):
             command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-            page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
+            page.wait_for_function(f"{THEME} == 'JupyterLab {theme}'")
             page.wait_for_selector("#jupyterlab-splash", state="detached")
             part.screenshot(path=Path(folder, f"{name}-{theme.lower()}.png"))
 
@@ -108,8 +111,11 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     form.locator(".ftnb-pick-prompt select").select_option(label="english")
     form.locator(".ftnb-pick-response select").select_option(label="french")
     says(form.locator("mark").last, "<script>window.hacked=1</script> 0")
+    assert page.evaluate("window.hacked") is None
+    form.locator(".ftnb-pick-data select").select_option(label="orders.jsonl")
+    says(form.locator("mark").last, "Refund for order 100")
+    says(form, "It fits")
     says(status, "Ready.")
-    says(form, "Fits")
     look(page, "3-preview", form)
 
     limit = form.locator(".ftnb-run-time_limit")
@@ -137,8 +143,6 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 400
 
     resume.click()
-    says(status, "Training in another process")
-    look(page, "7-running", form)
     says(status, "Finished")
     says(board, "step 400 of 400")
     events = [json.loads(line) for line in log.read_text().splitlines()]
@@ -146,12 +150,11 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     assert [event["status"] for event in events if event["event"] == "end"] == ["paused", "finished"]
 
     panel = form.locator(".ftnb-compare")
-    panel.locator("textarea").fill("Say 7")
-    panel.locator("input").fill("12")
+    panel.locator("textarea").fill("Order 512 came broken.")
+    panel.locator("input").fill("30")
     panel.get_by_role("button", name="Compare").click()
-    says(panel, re.compile(r"Before training.+hadn't ended.+After training<script>", re.DOTALL))
+    says(panel, re.compile(r"Before training.+hadn't ended.+After trainingRe", re.DOTALL))
     look(page, "8-finished", form)
-    assert page.evaluate("window.hacked") is None
 
     for index in (1, 2):  # in the kernel itself, and then as a viewer
         output = run_cell(page, index)

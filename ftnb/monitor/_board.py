@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Board', 'board_text', 'board_html']
 
-# %% ../../nbs/monitor/08_board.ipynb #0a80bb5b
+# %% ../../nbs/monitor/08_board.ipynb #f669a364
 import time
 from collections import defaultdict
+from pathlib import Path
 
 from ._charts import BLUE, FAINT, GREEN, ORANGE, RED, Curve, Series, bar, box, chart, note, text
 from ._console import duration_text
@@ -173,6 +174,7 @@ def board_html(board: Board, png: str | None = None) -> str:
     if notices[:-5]:
         notices[:-5] = [f"<details><summary>Earlier notices</summary>{''.join(notices[:-5])}</details>"]
     title = f'<b style="color:{colour};font-size:15px;margin-right:10px">{text(board.state.capitalize())}</b> '
+    folder = str(start.get("output") or "").removeprefix(f"{Path.cwd()}/")
     model = str(start.get("model") or "").rstrip("/").rpartition("/")[2]
     parts = [
         box("display:flex;justify-content:space-between", box("", title, _progress(board)), box("", text(model))),
@@ -181,7 +183,7 @@ def board_html(board: Board, png: str | None = None) -> str:
         _tiles(board),
         _either(_charts(board), png) if png else _charts(board),
         *notices,
-        box("font-size:11px;opacity:.8", f"Run folder: {text(start['output'])}") if start.get("output") else "",
+        box("font-size:11px;opacity:.8", f"Run folder: {text(folder)}") if folder else "",
     ]
     style = "max-width:820px;font-size:13px;line-height:1.4;font-variant-numeric:tabular-nums;overflow-wrap:anywhere"
     # Without these classes, a notice with two dollar signs would be set as mathematics.

@@ -58,7 +58,7 @@ def _preview(findings: Mapping[str, Finding], busy: bool) -> str:
 # %% ../../nbs/ui/10_form.ipynb #1832b6cb
 def _obstacle(texts: Texts, problems: Mapping[str, str]) -> str:
     if problems:
-        return problems.get("") or f"To start, mend {' and '.join(problems)}."
+        return problems.get("") or "To start, mend what is marked in red."
     wanted = {"model.name": "a model", "data.path": "the data"}
     wanted |= {"preference.rewards": "a reward"} if texts.get("objective") == "grpo" else {}
     if "preference.start_from" in texts:  # that run names its model
@@ -124,7 +124,9 @@ class Form(w.VBox):  # type: ignore[misc]
             return print(repr(self))
         # Widgets aren't saved with a notebook. A second output is, and stays hidden while the form is alive.
         self._name = f"ftnb-{uuid.uuid4().hex}"
-        display(w.VBox([self, w.HTML(f"<style>.{self._name}{{display:none}}</style>")]))
+        whole = w.VBox([self, w.HTML(f"<style>.{self._name}{{display:none}}</style>")])
+        view = {"version_major": 2, "version_minor": 0, "model_id": whole.model_id}
+        display({"application/vnd.jupyter.widget-view+json": view, "text/plain": repr(self)}, raw=True)
         self._saved_page, self._saved_state = display({"text/html": ""}, raw=True, display_id=True), ""
         self._act()
 
@@ -185,7 +187,7 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def _offer(self, files: list[str], models: list[str]) -> None:
         with self._turn:
-            names = self._models | {path: str(Path(path).absolute()) for path in models}
+            names = self._models | {path: path for path in models}
             self._pickers["model"].offer({label: {"model.name": name} for label, name in names.items()})
             self._pickers["data"].offer({path.removeprefix("/kaggle/input/"): {"data.path": path} for path in files})
             self._act()

@@ -1,0 +1,111 @@
+import math
+import re
+import threading
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ftnb.monitor import _dashboard
+from ftnb.monitor._board import Board, board_html, board_text
+from ftnb.monitor._charts import Curve, Series, chart
+from ftnb.run._folder import RunFolder
+
+
+def step(number, **more):
+    return {"event": "step", "step": number, "loss": 1 / number, "lr": 1e-4, "tokens": 100, "seconds": 0.5} | more
+
+
+def board_of(*events):
+    board = Board()
+    for event in events:
+        board(event)
+    return board
+
+
+@pytest.fixture
+def pages(monkeypatch):
+    """What a notebook with a browser would be sent."""
+    shown = []
+    monkeypatch.setattr(_dashboard._Output, "show", lambda self, bundle: shown.append(bundle))
+    monkeypatch.setattr(_dashboard, "kernel", object)
+    monkeypatch.setattr(_dashboard, "has_browser", lambda: True)
+    return shown
+
+
+def test_a_page_stays_small_and_keeps_a_spike_at_100_000_steps():
+    steps = (step(n, loss=77.0 if n == 54_321 else 1.0) for n in range(1, 100_001))
+    page = board_html(board_of({"event": "start", "steps": 100_000}, *steps))
+    assert len(page) < 30_000 and ">80</div>" in page and "step 100,000 of 100,000" in page
+
+
+@settings(deadline=None, database=None)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=5))
+def test_any_finite_values_are_drawn_inside_the_frame(values):
+    series = Series()
+    for number, value in enumerate(values):
+        series.add(number, value)
+    points = re.findall(r"[ML]([-\d.]+),([-\d.]+)", chart("", [Curve("", series, smooth=True)], 0))
+    assert points and all(0 <= float(x) <= 1000 and -0.1 <= float(y) <= 100.1 for x, y in points)
+
+
+def test_other_objectives_get_their_own_charts():
+    def titles(*events):
+        return re.findall('aria-label="(.*?)"', board_html(board_of(*events)))
+
+    assert titles(step(1)) == ["Loss", "Learning rate"]
+    pairs = step(1, reward=0.1, margin=0.2, preference_accuracy=0.5)
+    assert titles(pairs) == ["Loss", "Reward", "Reward margin", "Preference accuracy", "Learning rate"]
+    sampled = [step(1, reward=0.25), {"event": "eval", "step": 1, "reward": 0.5}]
+    assert titles(*sampled)[0] == "Reward" and "Held-out reward: 0.500" in board_text(board_of(*sampled))
+
+
+def test_bad_numbers_are_named_and_text_stays_text():
+    script = "<script>alert(1)</script>"
+    page = board_html(
+        board_of(
+            {"event": "start", "model": "<img src=x>", "output": script},
+            *(step(n, loss=loss) for n, loss in enumerate([1.0, None, math.inf, math.nan], 1)),
+            {"event": "notice", "text": script},
+            {"event": "end", "status": "failed", "reason": script},
+        )
+    )
+    assert "not finite. (3 times)" in page and "<script" not in page and "<img" not in page
+
+
+def test_a_resumed_launch_shows_its_earlier_steps_and_is_not_redrawn_at_each(pages):
+    with (folder := RunFolder("run")).claim():
+        for number in range(1, 8):  # the last two were lost with the machine
+            folder.log(step(number))
+    display = _dashboard.default_display(folder, 50)
+    began = time.monotonic()
+    for event in [{"event": "start", "step": 5, "steps": 200}, *map(step, range(6, 201))]:
+        display(event)
+    assert len(pages) <= 1 + 2 * (time.monotonic() - began)
+    assert "Training loss: 0.200" in pages[0]["text/plain"]
+    display({"event": "end", "status": "finished", "step": 200})
+    assert [bucket.step for bucket in display._board.series["step", "loss"].buckets] == list(range(1, 201))
+    assert set(pages[-1]) == {"text/html", "image/png", "text/plain"}
+
+
+def test_watching_follows_a_live_run_to_its_end(pages):
+    with (folder := RunFolder("run")).claim():
+        folder.log({"event": "start", "step": 0, "steps": 2})
+        watching = threading.Thread(target=_dashboard.watch, args=["run"], daemon=True)
+        watching.start()
+        for number in (1, 2):
+            folder.log(step(number))
+            while not (pages and f"Running at step {number} of 2" in pages[-1]["text/plain"]):
+                assert watching.is_alive()
+                time.sleep(0.05)
+        folder.log({"event": "end", "status": "finished", "step": 2})
+    watching.join(120)
+    assert pages[-1]["text/plain"].startswith("Finished at step 2 of 2") and "image/png" in pages[-1]
+
+
+def test_watching_outside_a_notebook_prints_a_summary(capsys):
+    with (folder := RunFolder("run")).claim():
+        folder.log(step(1))
+    _dashboard.watch("run")
+    assert "Died at step 1" in capsys.readouterr().out
