@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH: o
 SLOW = 240_000
 THEME = "document.body.dataset.jpThemeName"
 CELLS = [
-    "import ftnb\n\nform = ftnb.configure(model='tiny', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3}, method='full')\nform",
+    "import ftnb\n\n"
+    "form = ftnb.configure(model='tiny', method='full', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3})\nform",
     "run = ftnb.train(form.config, train={'steps': 450})",
     "run.watch()",
 ]

@@ -100,10 +100,10 @@ def find_inputs(roots: Sequence[Path]) -> tuple[list[str], list[str]]:
     data: dict[str, str] = {}  # by absolute path, since one root can be inside another
     models = []
     for folder, files in walk(roots):
-        if "config.json" in files or "adapter_config.json" in files:
-            if any(name.endswith((".safetensors", ".bin")) for name in files):
-                models += [str(folder)] * ("config.json" in files)
-                continue
+        has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
+        if has_weights and {"config.json", "adapter_config.json"} & {*files}:
+            models += [str(folder)] * ("config.json" in files)
+            continue
         if {"state.json", "dataset_info.json"} <= {*files} or "dataset_dict.json" in files:
             found = [folder]
         else:

@@ -40,7 +40,7 @@ def _words(launcher: Launcher) -> str:
         return note("\n".join(lines[starts[-1] :]).removeprefix("Error: "), RED)
     return code("\n".join(lines)) + hint(f"The whole log is in {launcher.log}")
 
-# %% ../../nbs/ui/05_controls.ipynb #6947ec9d
+# %% ../../nbs/ui/05_controls.ipynb #0a8421dc
 _DOING = {
     "starting": "Starting: reading the data and loading the model.",
     "running": "Training in another process. Other cells can run meanwhile.",
@@ -49,7 +49,7 @@ _DOING = {
     "died": "Resume carries on from the last checkpoint.",
     "stopped": "Stopped before training began.",
     "failed": "It failed. The reason is below.",
-    "finished": "Finished. Change a setting to train again.",
+    "finished": "Finished. With other settings or data, Start begins a new run.",
 }
 
 # %% ../../nbs/ui/05_controls.ipynb #5473ea8f
@@ -75,7 +75,7 @@ class Controls:
         same = launcher.active or (launcher.is_for(config) and not (config and config.run.start_over))
         state, follower = launcher.state if same else "idle", launcher.follower if same else None
         resumable = follower is not None and state in ("paused", "died", "failed")
-        self._start.disabled = bool(obstacle) or launcher.active or resumable or state == "finished"
+        self._start.disabled = bool(obstacle) or launcher.active or resumable
         self._pause.disabled = state not in ("starting", "running")
         self._resume.disabled = bool(obstacle) or not resumable
         self._resume.button_style = "" if self._resume.disabled else "primary"

@@ -95,7 +95,7 @@ class Fields(dict[str, Field]):
         self._filling = False
         self._sections: dict[str, list[Field]] = {}
         for key, field in self.items():
-            field.input.observe(lambda _, key=key: self._filling or changed(key), "value")
+            field.input.observe(lambda _, key=key: None if self._filling else changed(key), "value")
             if key not in _UP_FRONT:
                 self._sections.setdefault(key.partition(".")[0] if "." in key else "model", []).append(field)
         scrolling = {"max_height": "420px", "overflow": "auto"}

@@ -136,12 +136,12 @@ class Form(w.VBox):  # type: ignore[misc]
         self._pickers["preset"].offer(PRESETS)
         self._columns = ColumnPickers(self._set)
         self._upload = w.FileUpload(layout={"flex": "0 0 auto", "width": "auto"})
-        self._upload.observe(lambda change: change["new"] and self._act(self._take_upload), "value")
+        self._upload.observe(lambda change: self._act(self._take_upload) if change["new"] else None, "value")
         beside = {
             "model.name": [self._pickers["model"].widget],
             "data.path": [self._pickers["data"].widget, self._upload],
         }
-        fields = self._fields = Fields(beside, lambda key: self._set({key: self._fields[key].text}, typed=True))
+        fields = self._fields = Fields(beside, lambda key: self._set({key: self._fields[key].text}))
         fields["run.time_limit"].input.placeholder = "11h30m" if platform_of(os.environ) == "kaggle" else "none"
         self._findings, self._same = w.HTML(), w.HTML()
         same = w.Accordion([self._same])
@@ -165,13 +165,13 @@ class Form(w.VBox):  # type: ignore[misc]
                 work()
                 self._draw()
 
-    def _set(self, texts: Texts, typed: bool = False) -> None:
+    def _set(self, texts: Texts) -> None:
         with self._turn:
             if "data.path" in texts and self._columns.names:  # they were the last file's columns
                 self._fields.fill(dict.fromkeys(self._columns.keys, ""))
                 self._columns.names = ()
             self._trouble = ""
-            self._act(lambda: typed or self._fields.fill(texts))
+            self._act(lambda: self._fields.fill(texts))
 
     def _forget(self) -> None:
         self._set(dict.fromkeys(SCHEMA, "") | self._opening)
@@ -205,8 +205,8 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def _draw(self) -> None:
         active = self._launcher.active
-        if active and self._launcher.state == "running":
-            self._fields.fill({"run.start_over": ""})  # it has been done, and Resume must not do it again
+        if active:
+            self._fields.fill({"run.start_over": ""})  # the launch has it, and Resume must not do it again
         texts = self._fields.texts
         config, problems = judge(texts)
         self._check(config)
@@ -215,7 +215,8 @@ class Form(w.VBox):  # type: ignore[misc]
         problems = problems or _found_problems(findings)
         self._columns.names = findings.get("data", {}).get("columns") or self._columns.names
         self._fields.mark(problems)
-        for picker in [*self._pickers.values(), self._columns]:
+        self._columns.show(texts)
+        for picker in self._pickers.values():
             picker.show(texts)
         for widget in self._inputs:
             widget.disabled = active
@@ -230,6 +231,7 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def _check(self, config: Config | None) -> None:
         if self._launcher.active:
+            self._checked = None if self._checker.busy else self._checked
             self._checker.stop()  # training needs the memory
         elif config != self._checked:
             self._checked = config

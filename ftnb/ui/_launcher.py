@@ -106,13 +106,15 @@ class Launcher:
         if (path := self._launch.get("folder")) and not (self.follower and str(self.follower.folder.path) == path):
             self.follower = Follower(RunFolder(path))
         try:
-            self.follower.update() if self.follower else None
+            with suppress(OSError):  # a mounted Drive comes and goes
+                if self.follower:
+                    self.follower.update()
         except InputError:  # the folder has been deleted
             self.follower, self._launch = None, self._launch | {"folder": None} if alive else {}
         began, pausing = self._launch.get("began"), self._launch.get("pausing")
         if alive:
             self.state = "pausing" if pausing else "running" if began else "starting"
-        elif self.follower and (began or pausing or self.follower.board.state in ("running", "finished")):
+        elif self.follower and (began or pausing or self.follower.board.state == "running"):
             self.state = self.follower.board.state
         else:
             self.state = "idle" if not self._launch else "stopped" if pausing else "failed"
