@@ -35,7 +35,8 @@ def lab(tmp_path, tiny):
     shutil.copytree(tiny, work / "tiny")
     rows = [f"Say {n},<script>window.hacked=1</script> {n}\n" for n in range(60)]
     (work / "words.csv").write_text("english,french\n" + "".join(rows))
-    orders = [{"prompt": f"Order {n} came broken.", "response": f"Refund for order {n}."} for n in range(100, 400)]
+    faults = ["came broken", "is late", "never came, and nobody answers", "came with a part missing", "is wrong"]
+    orders = [{"prompt": f"Order {n} {faults[n % 5]}.", "response": f"Refund for order {n}."} for n in range(100, 400)]
     (work / "orders.jsonl").write_text("".join(json.dumps(row) + "\n" for row in orders))
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell(source) for source in CELLS]

@@ -52,8 +52,8 @@ def _preview(findings: Mapping[str, Finding], busy: bool) -> str:
         if inside := hint(f"{doing}… You can go on editing.") if busy and part not in findings else inside:
             frame = f"flex:1 1 340px;min-width:0;padding:8px 12px;border:1px solid {FAINT};border-radius:6px"
             heading = box("font-weight:600;font-size:14px;margin-bottom:4px", title)
-            panels.append(box(frame, heading, box("max-height:440px;overflow:auto", inside)))
-    return box("display:flex;flex-wrap:wrap;gap:8px;margin:6px 0;line-height:1.4;overflow-wrap:anywhere", *panels)
+            panels.append(box(frame, heading, box("max-height:640px;overflow:auto;font-size:12px", inside)))
+    return box("display:flex;flex-wrap:wrap;gap:8px;margin:6px 0;line-height:1.3;overflow-wrap:break-word", *panels)
 
 # %% ../../nbs/ui/10_form.ipynb #1832b6cb
 def _obstacle(texts: Texts, problems: Mapping[str, str]) -> str:
@@ -231,8 +231,7 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def _check(self, config: Config | None) -> None:
         if self._launcher.active:
-            self._checked = None if self._checker.busy else self._checked
-            self._checker.stop()  # training needs the memory
+            self._checker.retire()  # training needs the memory
         elif config != self._checked:
             self._checked = config
             has_model = config and (config.model.name or config.preference.start_from)
