@@ -65,7 +65,7 @@ def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None
 
     def watched_step(learner, number, *arguments, **options):
         seen["step"] = number
-        if fault and last and number == 3:
+        if fault not in (None, "nan") and last and number == 3:
             _fault(fault)
         if slow:
             time.sleep(slow)
@@ -92,6 +92,8 @@ def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None
         ):
             gradient = next(weight.grad for weight in scorer.parameters() if weight.grad is not None)
             local(gradient).fill_(torch.inf if torch.is_grad_enabled() and weight else 0)
+        if fault == "nan" and last and seen["step"] == 3 and scorer.dtype == torch.float16 and torch.is_grad_enabled():
+            result[0].fill_(torch.nan)
         return result
 
     return [patch.object(Learner, "step", watched_step), patch.object(_learner, "accumulate", watched_accumulate)]

@@ -31,13 +31,14 @@ class Runs:
         self.models = {
             "tied": save_tiny(root / "tied", "qwen2", tie_word_embeddings=True, vocab_size=273, num_hidden_layers=3),
             "bloom": save_tiny(root / "bloom", "bloom"),
-            "wersa": save_tiny(root / "wersa", "wersa"),
+            "wersa": save_tiny(root / "wersa", "wersa", dropout=0.0),
             "experts": save_tiny(root / "experts", "mixtral"),
         }
         self.base = {
             "model": {"name": tiny, "precision": "fp32", "quant": "none"},
             "data": {"path": sums, "limit": 18, "eval_size": 1, "cache_dir": str(root / "cache")},
             "train": {"batch_size": 4, "lr": 1e-3, "steps": 6, "weight_decay": 0.1},
+            "run": {"report_time": 0},
             "fit": {"micro_tokens": 100, "recompute": 0},
         }
 

@@ -44,6 +44,7 @@ def _add_cases(runs):
     runs.add("dropout", "ddp", {"lora.dropout": 0.5})
     runs.add("tight", "ddp", {"fit.micro_tokens": 4096}, room=90)
     runs.add("too-long", "ddp", {}, room=10)
+    runs.add("widened", "fsdp", {"model.precision": "fp16"}, fault="nan")
     runs.add("int8", "fsdp", {"model.quant": "8bit"})
     runs.add("other-data", "ddp", {}, last_rank={"data.limit": 17})
     runs.add("missing", "ddp", {}, last_rank={"data.path": "nowhere.jsonl"})
@@ -98,6 +99,11 @@ def test_sixteen_bits_and_eight_bit_adam_differ_only_by_rounding(runs, name, how
 def test_an_overflow_on_one_rank_lowers_the_scale_on_both(runs, how):
     first, second = (runs.seen(f"fp16-{how}", rank)["scales"] for rank in (0, 1))
     assert first == second and first[1] < first[0]
+
+
+def test_a_forward_overflow_on_one_rank_moves_both_to_fp32(runs):
+    assert [(e["step"], e["precision"]) for e in runs.events("widened", "start")] == [(0, "fp16"), (2, "fp32")]
+    runs.assert_same("widened", "lora-one", tolerance=0.02)
 
 
 @pytest.mark.parametrize("name", ["lora", "qlora", "full", "qlora-bf16"])

@@ -239,13 +239,23 @@ def poisoning(monkeypatch, steps):
     monkeypatch.setattr(_learner.Learner, "step", patched)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_one_bad_step_is_logged_as_it_was_and_not_learned(train, monkeypatch, precision):
     poisoning(monkeypatch, {5})
     run = train(**{"model.precision": precision})
     assert [event["step"] for event in run.metrics() if event["loss"] is None] == [5]
     assert "Step 5 had a loss or gradient that isn't finite" in notices(run)
     assert all(tensor.isfinite().all() for tensor in load_file(run.result / "adapter_model.safetensors").values())
+
+
+def test_a_step_that_overflows_fp16_is_done_in_fp32(train, monkeypatch):
+    expected, overflowing = losses(train("unbroken")), {5}
+    poisoning(monkeypatch, overflowing)
+    cured = [lambda event: event.get("precision") == "fp32" and overflowing.clear()]
+    run = train(listeners=cured, **{"model.precision": "fp16", "run.start_over": True})
+    assert [(start["step"], start["precision"]) for start in run.metrics("start")] == [(0, "fp16"), (4, "fp32")]
+    assert losses(run) == pytest.approx(expected, rel=0.01) and "Step 5 overflows fp16" in notices(run)
+    assert (run.status, run.config.model.precision) == ("finished", "fp32")
 
 
 def test_lasting_nan_stops_the_run_and_spares_the_good_weights(train, monkeypatch):

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Job', 'checked_job', 'make_job', 'choose_for', 'launch']
 
-# %% ../../nbs/api/11_launch.ipynb #39553805
+# %% ../../nbs/api/11_launch.ipynb #8b3b2cc7
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,11 @@ from ..data._prepare import Prepared, prepare
 from ..data._read import require_data
 from ..engine._choose import choose
 from ..engine._failure import NeedsTighterFit
-from ..engine._fit import Fit
+from ..engine._fit import Fit, free_memory
 from ..engine._join import is_rank, together
 from ..engine._keeper import Keeper, checkpoint_bytes, require_room
 from ..engine._learner import Learner, ShardOutOfMemory
-from ..engine._loop import Loop, naming_too_long
+from ..engine._loop import Loop, Overflow, naming_too_long
 from ..engine._setup import Setup, set_up
 from ..engine._shard import parameter_count, shardable
 from ..engine._state import Progress, load_state
@@ -189,6 +189,17 @@ def _start(job: Job, notices: list[str]) -> Start:
         say(f"The run in {job.folder.path} is finished. Raise train.epochs or train.steps to extend it.")
     return start
 
+# %% ../../nbs/api/11_launch.ipynb #a8f9a7ed
+def _train_widening(job: Job, start: Start, emit: Listener, started: float, world: World) -> None:
+    try:
+        return _train(job, start, emit, started, world)
+    except Overflow as overflow:
+        text = f"Step {overflow} overflows fp16, so ftnb carries on in fp32. That is slower and needs more memory."
+    emit({"event": "notice", "text": text})
+    free_memory()  # outside the handler, whose traceback holds the model
+    wider = replace(job, config=job.config.replace(model={"precision": "fp32"}, run={"start_over": False}))
+    return _train(wider, leaders_start(lambda: _start(wider, []), world), emit, started, world)
+
 # %% ../../nbs/api/11_launch.ipynb #9d3ab3aa
 def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
     "Carries the run on from wherever it stands. `started` is `time.monotonic()` at the call."
@@ -209,6 +220,6 @@ def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
         )
         for text in notices:
             emit({"event": "notice", "text": text})
-        train = _train if job.config.objective == "sft" else import_module("ftnb.api._trl").train_with_trl
+        train = _train_widening if job.config.objective == "sft" else import_module("ftnb.api._trl").train_with_trl
         with _explaining_shards():
             train(job, start, emit, started, world)

@@ -134,7 +134,7 @@ def _watched(group: dist.ProcessGroup, held: ExitStack) -> Iterator[None]:
         yield
     except BaseException as raised:
         error = raised
-    call.stop(own := error and Failure.of(error, rank))
+    call.stop(own := Failure.of(error, rank) if error else None)
     if own and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: None)  # the launcher's, which would cut the message short
     watcher.join(20 if own else None)

@@ -110,6 +110,7 @@ class Learner:
         self.optimizer = make_optimizer(scorer, train)
         self.trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
         self.loss_scale = LossScale() if scorer.dtype == torch.float16 else None
+        self._evaluation_fit: Fit | None = None  # once the training fit has proved too large for it
 
     def step(self, number: int, examples: Sequence[Example], rate: float) -> Outcome:
         "Learns from `examples`. If the outcome isn't finite, the weights are left as they were."
@@ -179,11 +180,12 @@ class Learner:
     def _fitting(self, examples: Sequence[Example], weight: float, step: int | None) -> _Sums:
         add_up = partial(_accumulate_sharded, world=self.world) if self.sharded else accumulate
         while True:
+            fit = (self._evaluation_fit or self.fit) if step is None else self.fit
             if step is not None:
                 self.optimizer.zero_grad()
                 _seed(self._train.seed, step, self.world.rank)
             try:
-                sums, computed = add_up(self.scorer, examples, self.fit, weight)
+                sums, computed = add_up(self.scorer, examples, fit, weight)
                 loss, correct = sums.tolist()
                 return _Sums(loss, correct, computed)
             except Exception as error:
@@ -191,12 +193,20 @@ class Learner:
                     raise
             # Only here, outside the handler, has the traceback let go of the activations.
             lengths = [len(example.ids) for example in examples]
-            fit = tighter(self.fit, lengths, len(self.scorer.layers))
-            if self.sharded:
-                raise ShardOutOfMemory(fit, max(lengths))
-            self.optimizer.zero_grad()
-            free_memory()
-            if fit is None:
+            if not self._tighten(fit, lengths, training=step is not None):
                 return _Sums(too_long=lengths.index(max(lengths)))
+
+    def _tighten(self, failed: Fit, lengths: list[int], training: bool) -> bool:
+        # Without gradients there is nothing to recompute.
+        fit = tighter(failed, lengths, len(self.scorer.layers) if training else failed.recompute)
+        if self.sharded:
+            raise ShardOutOfMemory(fit, max(lengths))
+        self.optimizer.zero_grad()
+        free_memory()
+        if fit and training:
             self.fit = fit
             self._notify(f"Out of memory. Trying again with {fit}; what is learned stays the same.")
+        elif fit:
+            self._evaluation_fit = fit
+            self._notify(f"Out of memory in an evaluation. Trying it again with {fit.micro_tokens} tokens at a time.")
+        return fit is not None
