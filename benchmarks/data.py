@@ -2,7 +2,8 @@
 
     python benchmarks/data.py [--rows 1000000] [--files chats.jsonl ...]
 
-Each measurement runs in a new process, and starts after its imports. The rows are synthetic unless files are given.
+Each measurement runs in a new process, and starts after its imports. The synthetic rows are short chats, where
+the cost of each row weighs most; --files compares real ones with TRL too.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def write_chats(path, count):
     with path.open("w") as file:
         for _ in range(count):
             roles = ["user", "assistant"] * draw.choice([1, 1, 2])
-            chat = [{"role": role, "content": " ".join(draw.choices(words, k=draw.randint(10, 80)))} for role in roles]
+            chat = [{"role": role, "content": " ".join(draw.choices(words, k=draw.randint(3, 25)))} for role in roles]
             file.write(json.dumps({"messages": chat}) + "\n")
     return path
 
@@ -82,8 +83,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder, files = Path(scratch), options.files
         if options.rows:
-            small = write_chats(folder / "synthetic.jsonl", options.rows // 10)
-            large, files = write_chats(folder / "large.jsonl", options.rows), [small, *files]
+            small, large = (
+                write_chats(folder / f"{count}.jsonl", count) for count in (options.rows // 10, options.rows)
+            )
+            files = [write_chats(folder / "synthetic.jsonl", min(options.rows, 10_000)), *files]
             (tenth, _), (whole, added) = (alone(with_ftnb, path, folder / "scale") for path in (small, large))
             print(f"{options.rows:,} rows: {whole:.1f} s, {added:.0f} MB added (target: under 500)")
             print(f"ten times the rows: {whole / tenth:.1f} times as long (target: at most 12)")

@@ -9,13 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import datasets
+import huggingface_hub
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from openpyxl import Workbook
+from pyarrow import parquet
 
 import ftnb
 from ftnb import Config, InputError
+from ftnb.api._arguments import to_config
 from ftnb.config._data import DataSettings
 from ftnb.data import _prepare
 from ftnb.data._rows import read_rows
@@ -83,6 +88,13 @@ def test_windows_text_and_named_encodings(tmp_path):
     assert pairs_in("b.csv", encoding="cp1251") == [("Где находится вокзал?", "Совсем рядом с рынком")]
 
 
+@pytest.mark.parametrize("broken", ["Où?,Là\n".encode("cp1252"), "Cut,é".encode()[:-1]])
+def test_one_broken_byte_does_not_garble_a_utf8_file(tmp_path, broken):
+    (tmp_path / "a.csv").write_bytes("Q,A\nWhere is the café?,Near the station\n".encode() + broken)
+    with pytest.raises(InputError, match="line 3 is not valid utf"):
+        pairs_in("a.csv")
+
+
 def test_two_likely_sheets_are_a_question():
     book = Workbook()
     for sheet in (book.active, book.create_sheet("More")):
@@ -99,9 +111,100 @@ def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
     datasets.DatasetDict(splits).save_to_disk("saved")
     assert (pairs_in("saved"), pairs_in("saved", split="test")) == ([("train", "007")], [("test", "007")])
     (tmp_path / "dev.csv").write_text("q,a\nAgent?,007\n")
-    builders = {("owner/quiz", "easy"): SimpleNamespace(config=SimpleNamespace(data_files={"dev": ["dev.csv"]}))}
+    listed = {"dev": ["hf://datasets/owner/quiz@abc/easy/dev.csv"]}
+    builders = {("owner/quiz", "easy"): SimpleNamespace(config=SimpleNamespace(data_files=listed))}
+    files = {("owner/quiz", "easy/dev.csv", "dataset", "abc"): "dev.csv"}
     monkeypatch.setattr(datasets, "load_dataset_builder", lambda *key: builders[key])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *file, **more: files[*file, *more.values()])
     assert pairs_in("owner/quiz", subset="easy", split="dev") == [("Agent?", "007")]
+
+    def offline(*key):
+        raise ConnectionError
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", offline)
+    assert pairs_in("owner/quiz", subset="easy") == [("Agent?", "007")]
+    with pytest.raises(InputError, match="Can't reach"):
+        pairs_in("owner/quiz", subset="hard")
+
+
+def test_fields_that_arrow_holds_as_json_are_decoded():
+    plain = pa.array([[{"role": "user", "content": '"Hi"'}, {"role": "assistant", "content": '[{"text": "Hello"}]'}]])
+    chats = plain.cast(pa.list_(pa.struct({"role": pa.string(), "content": pa.json_()})))
+    parquet.write_table(pa.table({"messages": chats}), "a.parquet")
+    parquet.write_table(pa.table({"q": ["?", "?"], "a": pa.array(['"four"', "1.50"], pa.json_())}), "b.parquet")
+    assert pairs_in("*.parquet") == [("Hi", "Hello"), ("?", "four"), ("?", "1.50")]
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_messages_in_the_cells_of_a_csv_file(spell):
+    question, answer = [{"role": "user", "content": "Who's there?"}], [{"role": "assistant", "content": "Me"}]
+    pd.DataFrame({"messages": [spell(question + answer)]}).to_csv("a.csv")
+    prompts = [spell(question), "Write a chat."]
+    pd.DataFrame({"prompt": prompts, "completion": [spell(answer)] * 2}).to_csv("b.csv")
+    assert pairs_in("*.csv") == [("Who's there?", "Me")] * 2 + [("Write a chat.", spell(answer))]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records"])
+def test_json_from_pandas(orient):
+    pd.DataFrame({"q": ["Agent?", "Sum?"], "a": [7, 12]}).to_json("a.json", orient=orient)
+    assert pairs_in("a.json") == [("Agent?", "7"), ("Sum?", "12")]
+
+
+def test_data_in_memory_gains_no_null_arguments():
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"x": "1"}, {"city": "Oslo"})]
+    rows = [
+        {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]} for call in calls
+    ]
+    data = datasets.Dataset.from_list(rows)
+    for form in (data, data.to_pandas(), data.to_iterable_dataset()):
+        read = read_rows(to_config(None, {"data": form}).data)
+        assert [row.messages[1]["tool_calls"][0]["function"] for row in read] == calls
+
+
+def test_tool_results_and_a_system_prompt_given_twice(tmp_path):
+    results = [{"type": "rain"}, [{"type": "rain"}], [{"text": "It rains in Oslo, and in Bergen.", "type": "text"}]]
+    turns = [("system", "Be brief."), *(("observation", result) for result in results)]
+    row = {"system": "Be brief.", "conversations": [{"from": role, "value": value} for role, value in turns]}
+    (tmp_path / "a.json").write_text(json.dumps([row]))
+    assert pairs_in("a.json") == [("Be brief.", *map(json.dumps, results[:2]), results[2][0]["text"])]
+
+
+def test_a_held_out_folder_inside_the_data_folder_is_not_trained_on(tmp_path):
+    (tmp_path / "data" / "later").mkdir(parents=True)
+    for name in ("a.csv", "later/b.csv"):
+        (tmp_path / "data" / name).write_text(f"q,a\n?,{name}\n")
+    assert pairs_in("data", eval_path="data/later") == [("?", "a.csv")]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (("Hi", "Hello"), "not a list of objects"),
+        ({"q": "2+2?", "a": "5", "label": "Incorrect"}, "objective=kto"),
+        ({"q": "<image>What is this?", "a": "A cat", "images": ["cat.png"]}, "refers to a picture"),
+        ({"dialogue": "Ann: Hi", "summary": "A greeting"}, r"data\.columns\.prompt"),
+    ],
+)
+def test_rows_that_would_teach_the_wrong_thing(tiny, row, cause):
+    with pytest.raises(InputError, match=cause):
+        ftnb.check(model=tiny, data=[row])
+
+
+def test_a_tokenizers_folder_is_enough_to_check(sums):
+    tiny_tokenizer().save_pretrained("tokenizer")
+    assert ftnb.check(model="tokenizer", data=sums).kept == 24
+
+
+def test_a_tokenizer_without_offsets(sums):
+    from transformers import ByT5Tokenizer
+
+    ByT5Tokenizer().save_pretrained("bytes")
+    assert ftnb.check(model="bytes", data=sums, show=1).to_dict()["examples"][0]["trained"] == [" It is 0</s>"]
+
+
+def test_a_collator_obeys_every_mask():
+    row = {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1], "assistant_masks": [0, 1, 1, 0]}
+    assert ftnb.PaddingCollator(tiny_tokenizer())([row])["labels"].tolist() == [[-100, -100, 7, -100]]
 
 
 def test_limits_of_size_and_nesting(tmp_path):

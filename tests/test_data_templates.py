@@ -8,8 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from ftnb import ChatFormatter, InputError
+from ftnb.data._chat import _by_prefixes
+from ftnb.data._messages import as_messages
+from ftnb.data._templates import Template
 from ftnb.models._tiny import tiny_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -114,6 +118,30 @@ def test_reasoning_and_tools_are_trained_whole_or_refused(name):
             assert ids[-1] in formatter.stop_ids
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_text_is_what_stock_transformers_writes(name):
+    template = formatter_for(name)._template
+    given = {"chat_template": template.source, **template.variables}
+    thinking = [user("1?"), assistant("Odin.", reasoning_content="Ravens."), user("2?")]
+    calling = [user("Cold?"), assistant(None, tool_calls=[CALL]), {"role": "tool", "content": "minus3"}]
+    for chat, tools, prompt in ((thinking, None, True), (thinking[:2], None, False), (calling, TOOLS, True)):
+        chat = template.adapt(as_messages(chat, {}, None, []))
+        try:
+            stock = render_jinja_template([chat], tools, add_generation_prompt=prompt, **given)[0][0]
+        except Exception:
+            with pytest.raises(InputError, match="refuses"):
+                template.render(chat, tools, prompt)
+        else:
+            assert template.render(chat, tools, prompt) == stock
+
+
+@pytest.mark.parametrize("source", ["{{ messages.__class__.__name__ }}", "{{ messages.append(1) }}"])
+def test_a_template_stays_in_the_sandbox(source):
+    for _ in range(2):  # the second verdict is a remembered one
+        with pytest.raises(InputError, match="unsafe"):
+            Template(source, {}).render([user("Hi")])
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if (FOLDER / f"{name}_training.jinja").exists()])
 def test_generation_tags_give_the_same_answers(name):
     formatter, chat = formatter_for(name), [user("First?"), assistant("Odin."), user("Next?"), assistant("Thor.")]
@@ -153,3 +181,6 @@ def test_the_spans_are_the_answers_whatever_the_text(name, turns, last):
     chat = [one for asked, said, weight in turns for one in (user(asked), assistant(said, weight=int(weight)))]
     assert trained(FORMATTERS[name], chat) == [f"{said}<|im_end|>" for _, said, weight in turns if weight]
     assert trained(FORMATTERS[name], chat, train_on="last") == [f"{last}<|im_end|>"]
+    (piece,) = FORMATTERS[name]._pieces(chat, None, "assistant", [])
+    without_offsets = _by_prefixes(FORMATTERS[name].tokenizer, piece)
+    assert without_offsets.labels.tolist() == FORMATTERS[name].encode(chat)[0]["labels"]

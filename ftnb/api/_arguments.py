@@ -30,21 +30,36 @@ def _kinds(value: object) -> set[str]:
 def _in_memory(value: object) -> bool:
     if isinstance(value, list | tuple):
         return not value or not all(isinstance(item, str | PathLike) for item in value)
-    return isinstance(value, Iterator) or bool(_kinds(value) & {"DataFrame", "Dataset", "DatasetDict"})
+    return isinstance(value, Iterator) or bool(
+        _kinds(value) & {"DataFrame", "Dataset", "DatasetDict", "IterableDataset"}
+    )
+
+# %% ../../nbs/api/00_arguments.ipynb #51b85595
+def _without_nulls(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(cell) for name, cell in row.items()}
 
 # %% ../../nbs/api/00_arguments.ipynb #89d8ada4
 def _records(source: Any) -> Iterator[Any]:
-    if "DataFrame" in _kinds(source):
+    if hasattr(source, "iter_rows"):  # polars
+        source = (_without_nulls(row) for row in source.iter_rows(named=True))
+    elif "DataFrame" in _kinds(source):
+        if not source.columns.is_unique:
+            raise InputError("The DataFrame has two columns of the same name. Rename one.")
         source = source.astype(object).where(source.notna(), None).to_dict("records")
+        # Lists that came from Arrow are arrays.
+        source = (
+            {name: without_nulls(cell) if "ndarray" in _kinds(cell) else cell for name, cell in row.items()}
+            for row in source
+        )
     elif hasattr(source, "with_format"):
-        rows = source if source.format["type"] == "custom" else source.with_format(None)
-        source = ({name: without_nulls(cell) for name, cell in row.items()} for row in rows)
+        rows = source if getattr(source, "format", {}).get("type") == "custom" else source.with_format(None)
+        source = map(_without_nulls, rows)
     for row in source:
         if isinstance(row, Mapping):
             row = {
                 str(key): None if isinstance(cell, float) and math.isnan(cell) else cell for key, cell in row.items()
             }
-        yield row
+        yield {"messages": row} if isinstance(row, list | tuple) else row
 
 # %% ../../nbs/api/00_arguments.ipynb #a93a5f3a
 def _as_json(value: Any) -> object:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/api/02_check.ipynb #ca0e0d52
+# %% ../../nbs/api/02_check.ipynb #7a4aef95
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -16,6 +16,7 @@ from ._arguments import to_config
 from ..config._config import Config
 from ..data._audit import Audit, Refused
 from ..data._read import require_data
+from ..hardware._platform import prepare_environment
 
 # %% ../../nbs/api/02_check.ipynb #9aef9d20
 def check(
@@ -24,6 +25,7 @@ def check(
     "What becomes of the data, with the first `show` rows as the model sees them. Raises where training would."
     if not isinstance(show, int) or show < 0:
         raise InputError(f"show can't be {show!r}. Use a count of rows, from 0 up.")
+    prepare_environment()  # so that train finds the same cache
     config = to_config(config, settings)
     require_data(config.data)
     from ftnb.data._prepare import prepare  # takes seconds, so it comes after the check of the path

@@ -45,6 +45,9 @@ def gather_facts(tally: Tally, examples: Examples, train: Examples, held_out: Ex
     lengths = examples.lengths if len(examples) else np.zeros(1, np.int64)
     cut = tally.too_long - sum(found["count"] for why, found in tally.dropped.items() if why.startswith("too long"))
     whole = np.sort(examples.lengths)[: len(examples) - cut]
+    digests = np.sort(examples.digests)  # many times faster than np.unique
+    trained_on = np.sort(train.digests)
+    copies = np.searchsorted(trained_on, held_out.digests, "right") - np.searchsorted(trained_on, held_out.digests)
     return {
         "shape": ", ".join(sorted(tally.shapes, key=lambda shape: -tally.shapes[shape])) or "unknown",
         "columns": tally.columns,
@@ -66,8 +69,8 @@ def gather_facts(tally: Tally, examples: Examples, train: Examples, held_out: Ex
             "longest": max(tally.longest, int(lengths.max())),
         },
         "histogram": _histogram(whole, tally.too_long, max_length),
-        "duplicates": len(examples) - len(np.unique(examples.digests)),
-        "overlap": int(np.isin(held_out.digests, train.digests).sum()),
+        "duplicates": int((digests[1:] == digests[:-1]).sum()),
+        "overlap": int(np.count_nonzero(copies)),
         "train_examples": len(train),
         "held_out": {"examples": len(held_out), "tokens": int(held_out.lengths.sum()), "dropped_rows": {}},
         "first_rows": [],

@@ -78,17 +78,18 @@ def file_digest(path: Path, root: Path) -> str:
     "A hash of a file's content."
 
     def read() -> str:
-        try:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise InputError(f"Can't read {path}: {error.strerror}. Check data.path.") from None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def remember(draft: Path) -> None:
         (draft / "sha256").write_text(read())
 
-    status = path.stat()
-    if status.st_size < 2**24 or time.time() - status.st_ctime < 3:
-        return read()
+    try:
+        with path.open("rb"):
+            status = path.stat()
+        if status.st_size < 2**24 or time.time() - status.st_ctime < 3:
+            return read()
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check data.path.") from None
     identity = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return (cached(root / "hashes" / digest(identity), remember) / "sha256").read_text()

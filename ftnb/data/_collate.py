@@ -27,7 +27,7 @@ def _example(feature: Mapping[str, Any] | Example) -> Example:
         found = ", ".join(feature) or "no columns"
         raise InputError(f"A collator needs input_ids, and this row has {found}. Tokenize with ChatFormatter.encode.")
     cells = {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in feature.items()}
-    row = as_tokens(cells | {"loss_mask": cells.get("completion_mask") or cells.get("assistant_masks")})
+    row = as_tokens(cells)
     return Example(np.array(row.ids, np.int64), np.array(row.labels, np.int64))
 
 # %% ../../nbs/data/16_collate.ipynb #6a9cd3f8

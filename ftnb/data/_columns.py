@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from .._errors import InputError, did_you_mean
 from ..config._data import Columns
 
-# %% ../../nbs/data/02_columns.ipynb #236fd03a
+# %% ../../nbs/data/02_columns.ipynb #7734373b
 _USUAL = {
     "prompt": "prompt prompts instruction instructions question questions q query problem user human request "
     "user_message user_input user_prompt input_text prompt_text question_text",
@@ -31,7 +31,8 @@ _USUAL = {
     "input_ids": "input_ids",
     "labels": "labels",
     "attention_mask": "attention_mask",
-    "loss_mask": "completion_mask assistant_masks loss_mask",
+    "completion_mask": "completion_mask loss_mask",
+    "assistant_masks": "assistant_masks",
     "chosen": "chosen preferred_output chosen_response response_chosen",
     "rejected": "rejected non_preferred_output rejected_response response_rejected",
     "label": "label kto_tag",
@@ -92,9 +93,9 @@ def _candidates(names: Sequence[str], told: dict[str, list[str]]) -> dict[str, l
         found["context"] = [name for name in found.get("context", []) if name not in found["prompt"]]
     return {meaning: some for meaning, some in found.items() if some}
 
-# %% ../../nbs/data/02_columns.ipynb #337c0a72
+# %% ../../nbs/data/02_columns.ipynb #b06c91ad
 _SHAPES = {
-    "token ids": ("input_ids", "labels attention_mask loss_mask"),
+    "token ids": ("input_ids", "labels attention_mask completion_mask assistant_masks"),
     "preference pairs": ("chosen rejected", "prompt context messages system tools history"),
     "messages": ("messages", "system tools label response"),
     "instruction and instances": ("prompt instances", "system"),

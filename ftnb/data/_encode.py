@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tally', 'within_vocabulary', 'encode_rows']
 
-# %% ../../nbs/data/12_encode.ipynb #5591aa96
+# %% ../../nbs/data/12_encode.ipynb #852280a9
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ import numpy as np
 from .._errors import InputError
 from ..config._config import Config
 from ._cache import digest
-from ._chat import ChatFormatter, labelled
+from ._chat import ChatFormatter
 from ._examples import IGNORE, Entry, Example
 from ._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, prompt_and_reference
 from ._spans import Piece
@@ -129,18 +129,15 @@ def _tokenized(
     batches: Iterable[list[_Rendered]], formatter: ChatFormatter
 ) -> Iterator[tuple[Row, list[Example] | Unusable]]:
     def results(batch: list[_Rendered], job: Any) -> Iterator[tuple[Row, list[Example] | Unusable]]:
-        encodings = iter(job.result())
+        examples = iter(job.result())
         for row, pieces in batch:
-            yield (
-                row,
-                pieces if isinstance(pieces, Unusable) else [labelled(next(encodings), one.spans) for one in pieces],
-            )
+            yield row, pieces if isinstance(pieces, Unusable) else [next(examples) for _ in pieces]
 
     with ThreadPoolExecutor(1) as pool:  # the tokenizer starts its own threads, and releases Python's lock
         running = []
         for batch in batches:
-            texts = [piece.text for _, pieces in batch if isinstance(pieces, list) for piece in pieces]
-            running.append((batch, pool.submit(formatter._tokenize, texts)))
+            texts = [piece for _, pieces in batch if isinstance(pieces, list) for piece in pieces]
+            running.append((batch, pool.submit(formatter._examples, texts)))
             if len(running) == 2:
                 yield from results(*running.pop(0))
         for batch, job in running:
@@ -178,6 +175,8 @@ def _checked(row: Row, examples: list[Example], formatter: ChatFormatter, config
             raise Unusable("token ids outside the vocabulary") from None
         if not (examples[0].labels[config.method != "scratch" :] != IGNORE).any():
             raise Unusable("no token to learn")
+    if not isinstance(row, Tokens) and all(example.ids.max(initial=0) < size for example in examples):
+        return examples
     tokenizer, policy, unknown = formatter.tokenizer, config.data.unknown_ids, None
     if policy == "replace":
         unknown = tokenizer.eos_token_id if tokenizer.unk_token is None else tokenizer.unk_token_id

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Message', 'Tools', 'MAX_MESSAGES', 'as_text', 'as_structure', 'as_tools', 'as_messages']
 
-# %% ../../nbs/data/07_messages.ipynb #7bf99d3b
+# %% ../../nbs/data/07_messages.ipynb #f885214d
+import ast
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
@@ -44,11 +46,15 @@ def _require_shallow(value: Any, room: int = MAX_DEPTH) -> None:
         if not room:
             raise Unusable("nested too deeply", f"The limit is {MAX_DEPTH} levels.")
         for item in value.values() if isinstance(value, dict) else value:
-            _require_shallow(item, room - 1)
+            if type(item) is not str:
+                _require_shallow(item, room - 1)
 
 # %% ../../nbs/data/07_messages.ipynb #ed45e937
 def as_structure(value: Any, what: str) -> Any:
     "A list or an object, which may have been stored as JSON text. None if the cell is empty."
+    if isinstance(value, str) and value.startswith(("[{'", "[['", "{'")):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
     if isinstance(value, str):
         try:
             value = parse_json(value) if value.strip() else None
@@ -66,6 +72,10 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
         raise Unusable(f"{what}: not a list of objects", f"It starts {str(value)[:60]!r}.")
     return items
 
+# %% ../../nbs/data/07_messages.ipynb #019b7cf1
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
 # %% ../../nbs/data/07_messages.ipynb #6833270f
 def as_tools(value: Any) -> Tools:
     "Tool definitions in OpenAI's form, or None if there are none."
@@ -74,7 +84,7 @@ def as_tools(value: Any) -> Tools:
     ]
     if not all(isinstance(tool["function"], dict) and tool["function"].get("name") for tool in tools):
         raise Unusable("a tool has no name")
-    return tools or None
+    return _plain(tools) if tools else None
 
 # %% ../../nbs/data/07_messages.ipynb #099e8b45
 def _calls(value: Any) -> list[dict[str, Any]]:
@@ -86,7 +96,7 @@ def _calls(value: Any) -> list[dict[str, Any]]:
         if not function.get("name") or not isinstance(arguments, dict | None):
             raise Unusable("a malformed tool call", "It needs a name, and arguments that are an object.")
         named = {"id": as_text(call["id"])} if call.get("id") else {}
-        function = {"name": as_text(function["name"]), "arguments": arguments or {}}
+        function = {"name": as_text(function["name"]), "arguments": _plain(arguments or {})}
         calls.append(named | {"type": "function", "function": function})
     return calls
 
@@ -111,6 +121,11 @@ def _add_parts(parts: list[Any], message: Message) -> list[Message]:
             raise Unusable("content that is not text", f"It has a part of type {str(kind)[:40]!r}.")
     return results
 
+# %% ../../nbs/data/07_messages.ipynb #ce8237a0
+def _is_parts(content: Any) -> bool:
+    kinds = ("text", "input_text", "output_text", "tool_result", "image", "image_url")
+    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
+
 # %% ../../nbs/data/07_messages.ipynb #5b2ec03d
 def _is_learned(raw: Mapping[str, Any]) -> bool:
     weight = next((raw[key] for key in ("weight", "train", "loss_weight") if raw.get(key) is not None), 1)
@@ -125,7 +140,7 @@ def _convert(raw: Mapping[str, Any], role: str, is_call: bool = False) -> list[M
     content, results = next((raw[key] for key in keys if raw.get(key) is not None), None), []
     if is_call:
         message["tool_calls"] = _calls(content)
-    elif role == "tool" and isinstance(content, dict | list) and "'type': '" not in str(content)[:30]:
+    elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         message["content"] = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
         results = _add_parts(content, message)
@@ -159,12 +174,14 @@ def _link_results(messages: list[Message]) -> None:
 
 # %% ../../nbs/data/07_messages.ipynb #fc2e891c
 def _system_first(messages: list[Message], marker: str | None, notes: list[str]) -> list[Message]:
+    if not marker and all(message["role"] != "system" for message in messages):
+        return messages
     first = [message["role"] == "system" or bool(marker and marker in message["content"]) for message in messages]
     if first != sorted(first, reverse=True):
         notes.append("a system message was moved to the start")
     texts = [message["content"] for message, moves in zip(messages, first, strict=True) if moves and message["content"]]
     others = [message for message, moves in zip(messages, first, strict=True) if not moves]
-    return [{"role": "system", "content": "\n\n".join(texts)}, *others] if texts else others
+    return [{"role": "system", "content": "\n\n".join(dict.fromkeys(texts))}, *others] if texts else others
 
 # %% ../../nbs/data/07_messages.ipynb #da90a740
 def as_messages(value: Any, roles: Mapping[str, str], marker: str | None, notes: list[str]) -> list[Message]:
@@ -174,6 +191,9 @@ def as_messages(value: Any, roles: Mapping[str, str], marker: str | None, notes:
         raise Unusable("too many messages", f"The limit is {MAX_MESSAGES:,}. Split the conversation.")
     known = _ROLES | {alias.casefold(): role for alias, role in roles.items()} if roles else _ROLES
     for item in items:
+        if len(item) == 2 and type(item.get("content")) is str and item.get("role") in ("system", "user", "assistant"):
+            messages.append({"role": known[item["role"]], "content": item["content"]})  # the usual case, quickly
+            continue
         raw = {str(key).strip().lower(): cell for key, cell in item.items()}
         name = as_text(raw.get("role") or raw.get("from") or raw.get("speaker") or raw.get("author")).strip().casefold()
         if not name:

@@ -34,6 +34,17 @@ from ._read import labels, require_data
 from ._rows import Row, read_rows, rows_in
 from ._sources import Notify, Source, find_sources, suffix
 
+# %% ../../nbs/data/15_prepare.ipynb #5e6cea9c
+def _model(config: Config) -> PreTrainedConfig | None:
+    "The model's config, or None if only a tokenizer was named."
+    folder = Path(config.model.name or "").expanduser()
+    has_tokenizer_only = (folder / "tokenizer_config.json").exists() and not any(
+        (folder / name).exists() for name in ("config.json", "adapter_config.json")
+    )
+    if has_tokenizer_only if config.model.name else config.model.tokenizer:
+        return None
+    return model_config(config).get_text_config()
+
 # %% ../../nbs/data/15_prepare.ipynb #8a11d61d
 def _learned_stops(name: str, model: PreTrainedConfig) -> list[int]:
     given = [getattr(model, "eos_token_id", None)]
@@ -91,7 +102,9 @@ def _key(sources: list[Source], config: Config, formatter: ChatFormatter, limits
     elsewhere |= {"train_size", "show"}
     data, tokenizer = config.data, formatter.tokenizer
     files = [(source.identity(data), suffix(source.location)) for source in sources]
-    vocabulary = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else str([type(tokenizer), sorted(tokenizer.get_vocab().items())])
+    vocabulary = hashlib.sha256(rules.encode()).hexdigest()
     settings = [
         data.model_dump(exclude=elsewhere),
         data.template == "alpaca",
@@ -121,14 +134,14 @@ def _tokens(
 # %% ../../nbs/data/15_prepare.ipynb #1f77efef
 def _drawn(examples: Examples, size: float, seed: int) -> NDArray[np.bool_]:
     "A mask over `examples` for `size` of their groups: a share, or a count."
-    groups = int(examples.groups[-1]) + 1 if len(examples) else 0
+    groups = int(examples.groups.max(initial=-1)) + 1
     count = min(max(1, round(size * groups)), groups - 1) if 0 < size < 1 else size
     # This generator's stream is frozen, so a run resumed under a newer numpy holds out the same rows.
     return np.random.RandomState(seed).permutation(groups)[examples.groups] < count
 
 # %% ../../nbs/data/15_prepare.ipynb #de78c277
 def _split(examples: Examples, config: Config) -> tuple[Examples, Examples]:
-    groups, size = len(np.unique(examples.groups)), config.data.eval_size
+    groups, size = int(examples.groups.max(initial=-1)) + 1, config.data.eval_size
     spare = max(0, groups - (config.data.train_size or groups))
     if size and 0 < groups <= size:
         raise InputError(f"data.eval_size is {size}, which leaves none of the {groups:,} rows to train on. Lower it.")
@@ -177,7 +190,7 @@ def prepare(config: Config, notify: Notify) -> Prepared:
     "The examples for `config`, or an `InputError` if training on them would be a mistake."
     data, notices = config.data, list[str]()
     require_data(data)
-    model = model_config(config).get_text_config() if config.model.name or not config.model.tokenizer else None
+    model = _model(config)
     formatter = _formatter(config, model)
     size = len(formatter.tokenizer) if model is None else model.vocab_size
     limits = _max_length(data, model, notices.append), max([size, *(token + 1 for token in formatter._new_token_ids)])
@@ -192,7 +205,7 @@ def prepare(config: Config, notify: Notify) -> Prepared:
         )
     else:
         train, held_out = _split(examples, config)
-    if (data.train_size or 0) > (rows := len(np.unique(train.groups))):
+    if data.train_size and data.train_size > (rows := len(np.unique(train.groups))):
         notices.append(f"There are only {rows:,} rows to train on, not the {data.train_size:,} that were asked for.")
     tally.notices = list(
         dict.fromkeys(notices + tally.notices + held_tally.notices + _chat_notices(formatter, size, tally))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['require_data', 'without_nulls', 'read_records', 'labels']
 
-# %% ../../nbs/data/06_read.ipynb #db7ccbe4
+# %% ../../nbs/data/06_read.ipynb #f05c7a8b
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..config._data import DataSettings
 from ._columns import recognised
 from ._sources import FORMATS, Notify, Source, require_local, suffix
 from ._tables import read_csv, read_workbook
-from ._text import Record, open_bytes, open_text, read_document, read_json
+from ._text import Record, Unusable, open_bytes, open_text, parse_json, read_document, read_json
 
 # %% ../../nbs/data/06_read.ipynb #660c271a
 def require_data(data: DataSettings) -> None:
@@ -26,10 +26,23 @@ def require_data(data: DataSettings) -> None:
 # %% ../../nbs/data/06_read.ipynb #c6c002b3
 def without_nulls(value: Any) -> Any:
     "`value` without the null fields that Arrow adds to nested objects."
+    value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Arrow's lists as arrays
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [without_nulls(item) for item in value]
+    return value
+
+# %% ../../nbs/data/06_read.ipynb #9994893e
+def _restored(value: Any, kind: Any) -> Any:
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_json(value)
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if value and isinstance(value, list) and hasattr(kind, "value_type") and not isinstance(value[0], int | float):
+        return [_restored(item, kind.value_type) for item in value]
     return value
 
 # %% ../../nbs/data/06_read.ipynb #9288b934
@@ -40,10 +53,10 @@ def _read_arrow(path: Path, is_parquet: bool) -> Iterator[Record]:
     try:
         with open_bytes(path) as file:
             batches = parquet.ParquetFile(file).iter_batches(256) if is_parquet else pyarrow.ipc.open_stream(file)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"row {number}", {name: without_nulls(cell) for name, cell in row.items()})
-    except (OSError, EOFError, ValueError, pyarrow.ArrowException) as error:
+            rows = ((row, batch.schema) for batch in batches for row in batch.to_pylist())
+            for number, (row, schema) in enumerate(rows, 1):
+                yield Record(f"row {number}", {one.name: _restored(row[one.name], one.type) for one in schema})
+    except (OSError, EOFError, ValueError, Unusable, pyarrow.ArrowException) as error:
         raise InputError(f"Can't read {path}: {str(error).rstrip('.')}. Copy or download it again.") from None
 
 # %% ../../nbs/data/06_read.ipynb #587cc6a2

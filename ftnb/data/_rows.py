@@ -6,9 +6,11 @@
 __all__ = ['Row', 'Conversation', 'PromptOnly', 'Rated', 'Preference', 'Text', 'Tokens', 'BadRow', 'prompt_and_reference',
            'as_tokens', 'rows_in', 'read_rows']
 
-# %% ../../nbs/data/08_rows.ipynb #7809c54d
+# %% ../../nbs/data/08_rows.ipynb #40bc9dc0
 import json
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
@@ -108,7 +110,7 @@ def prompt_and_reference(row: Conversation | PromptOnly) -> tuple[list[Message],
 def as_tokens(cells: dict[str, Any]) -> Tokens:
     "The ids in `cells` without their padding, labelled as the masks and labels say."
     lists = {}
-    for name in ("input_ids", "labels", "attention_mask", "loss_mask"):
+    for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"):
         values = as_structure(cells[name], name) if isinstance(cells.get(name), str) else cells.get(name)
         if values is not None or name == "input_ids":
             if not isinstance(values, list) or not set(map(type, values)) <= {int, bool if "mask" in name else int}:
@@ -118,8 +120,8 @@ def as_tokens(cells: dict[str, Any]) -> Tokens:
     if any(len(values) != len(ids) for values in lists.values()):
         raise Unusable("input_ids, labels and masks differ in length")
     labels = lists.get("labels", ids)
-    if "loss_mask" in lists:
-        labels = [label if learned else -100 for label, learned in zip(labels, lists["loss_mask"], strict=True)]
+    for name in lists.keys() & {"completion_mask", "assistant_masks"}:
+        labels = [label if learned else -100 for label, learned in zip(labels, lists[name], strict=True)]
     if not all(mask := lists.get("attention_mask", [])):
         ids, labels = ([item for item, real in zip(some, mask, strict=True) if real] for some in (ids, labels))
     return Tokens(ids, labels)
@@ -127,6 +129,8 @@ def as_tokens(cells: dict[str, Any]) -> Tokens:
 # %% ../../nbs/data/08_rows.ipynb #d7e25432
 def _turns(cells: dict[str, Any], meaning: str, role: str, data: DataSettings) -> list[Any]:
     value = cells.get(meaning)
+    if value is None or isinstance(value, str):
+        return [{"role": role, "content": value}] if value and value.strip() else []
     if isinstance(value, dict) and "messages" in value:
         value = value["messages"]
     items = value if isinstance(value, list) else [value]
@@ -150,22 +154,29 @@ def _history(value: Any) -> list[Any]:
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
+# %% ../../nbs/data/08_rows.ipynb #596f049a
+def _conversation(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lstrip()[:1] in "[{":
+        value = as_structure(value, "messages")
+    value = value.get("messages", [value]) if isinstance(value, dict) else value
+    if not isinstance(value, list | None):
+        fix = "Name the columns to use in data.columns.prompt and data.columns.response."
+        raise Unusable("messages: not a list of objects", fix)
+    return value or []
+
 # %% ../../nbs/data/08_rows.ipynb #cec06ac2
 def _opening(cells: dict[str, Any], data: DataSettings) -> list[Any]:
     "Everything before the response."
     if "messages" in cells and "prompt" not in cells:
-        turns = as_structure(cells["messages"], "messages") or []
-        turns = turns.get("messages", [turns]) if isinstance(turns, dict) else turns
-        if not isinstance(turns, list):
-            raise Unusable("messages: not a list of objects")
+        turns = _conversation(cells["messages"])
     else:
         turns = _turns(cells, "prompt", "user", data) + _turns(cells, "context", "user", data)
-        if len(turns) == 2 and not isinstance(cells["prompt"], list | dict):
+        if len(turns) == 2 and not any(isinstance(cells.get(one), list | dict) for one in ("prompt", "context")):
             turns = [{"role": "user", "content": "\n\n".join(as_text(turn.get("content")) for turn in turns)}]
         # Answers inside a prompt are context. Those in Alpaca's history are learned.
         turns = _history(cells.get("history")) + [turn | {"weight": 0} for turn in turns]
     system = _turns(cells, "system", "system", data) if "system" in cells else []
-    return turns if turns[:1] == system else system + turns
+    return system + turns
 
 # %% ../../nbs/data/08_rows.ipynb #3a69daae
 def _preference(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Preference:
@@ -181,9 +192,9 @@ def _preference(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> 
     nested = cells["prompt"].get("tools") if isinstance(cells.get("prompt"), dict) else None
     return Preference(chosen[:shared], chosen[shared:], rejected[shared:], as_tools(cells.get("tools") or nested))
 
-# %% ../../nbs/data/08_rows.ipynb #f9cf54c7
-_VERDICTS = dict.fromkeys(["true", "1", "1.0", "good", "yes", "desirable"], True)
-_VERDICTS |= dict.fromkeys(["false", "0", "0.0", "bad", "no", "undesirable"], False)
+# %% ../../nbs/data/08_rows.ipynb #a55743dd
+_VERDICTS = dict.fromkeys(["true", "1", "1.0", "good", "yes", "desirable", "correct"], True)
+_VERDICTS |= dict.fromkeys(["false", "0", "0.0", "bad", "no", "undesirable", "incorrect", "wrong", "-1"], False)
 
 # %% ../../nbs/data/08_rows.ipynb #9426dead
 def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
@@ -210,6 +221,22 @@ def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
     verdict = _VERDICTS.get(str(cells.get("label")).strip().lower())
     return Conversation(messages, tools) if verdict is None else Rated(messages, verdict, tools)
 
+# %% ../../nbs/data/08_rows.ipynb #2495e8fd
+_STORED_CHAT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']\s*:""")
+
+# %% ../../nbs/data/08_rows.ipynb #80a14cab
+def _unpacked(cells: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for meaning in ("prompt", "chosen", "rejected", "response"):
+        text = cells.get(meaning)
+        if isinstance(text, str) and (meaning != "response" or found) and _STORED_CHAT.match(text):
+            with suppress(Unusable):  # text that only starts like a chat
+                turns = as_structure(text, meaning)
+                if all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in turns):
+                    found[meaning] = turns
+                    notes.append(f"the {meaning} is a list of messages stored as text, and was read as messages")
+    return cells | found
+
 # %% ../../nbs/data/08_rows.ipynb #b99672c9
 def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) -> Row:
     notes: list[str] = []
@@ -221,6 +248,7 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
             if not text.strip() and record.opens and record.closes:
                 raise Unusable("no text")
             return Text(text, record.opens, record.closes)
+        cells = _unpacked(cells, notes)
         row = _preference(cells, data, notes) if shape == "preference pairs" else _chat(cells, data, notes)
     except Unusable as fault:
         return BadRow(fault)
@@ -243,6 +271,11 @@ def _layout_of(cells: dict[str, Any], data: DataSettings) -> Layout | UnknownCol
         return other if isinstance(other, Layout) else layout
     return layout
 
+# %% ../../nbs/data/08_rows.ipynb #c45e2844
+def _has_media(layout: Layout, cells: dict[str, Any]) -> bool:
+    kinds = [name.lower().removesuffix("s") for name in layout.unused if cells[name]]
+    return any(f"<{kind}>" in str(cells) for kind in kinds if kind in ("image", "audio", "video"))
+
 # %% ../../nbs/data/08_rows.ipynb #54bb6bf6
 def _rows_of(record: Record, data: DataSettings) -> Iterator[Row]:
     if isinstance(record.cells, Unusable):
@@ -251,6 +284,9 @@ def _rows_of(record: Record, data: DataSettings) -> Iterator[Row]:
     layout = _layout_of(record.cells, data)
     if isinstance(layout, UnknownColumns):
         yield BadRow(Unusable("other columns than the rest", str(layout)), place=record.place)
+        return
+    if layout.unused and _has_media(layout, record.cells):
+        yield BadRow(Unusable("content that is not text", "It refers to a picture or a sound."), place=record.place)
         return
     cells = {meaning: record.cells[name] for meaning, name in layout.columns.items()}
     instances = cells.pop("instances", None)

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Notify', 'FORMATS', 'suffix', 'Source', 'require_local', 'find_sources']
 
-# %% ../../nbs/data/03_sources.ipynb #e984b6a7
+# %% ../../nbs/data/03_sources.ipynb #1ceb93fb
 import glob
 import json
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
 
 from .._errors import InputError, did_you_mean
 from ..config._data import DataSettings
-from ._cache import cache_root, file_digest
+from ._cache import cache_root, digest, file_digest
 
 # %% ../../nbs/data/03_sources.ipynb #0b098e66
 Notify = Callable[[str], None]
@@ -43,15 +44,14 @@ class Source:
 
     def local(self) -> Path:
         "The file on this machine."
-        if not self.location.startswith("hf://"):
+        if not (found := re.fullmatch(r"hf://datasets/([^@]+)@([^/]+)/(.+)", self.location)):
             return Path(self.location)
-        from huggingface_hub import HfFileSystem, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         from ftnb._hub import fetching
 
         with fetching(self.location, "data.path"):
-            file: Any = HfFileSystem().resolve_path(self.location)
-            return Path(hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision))
+            return Path(hf_hub_download(found[1], found[3], repo_type="dataset", revision=found[2]))
 
     def identity(self, data: DataSettings) -> str:
         "Text that changes when the content does."
@@ -103,8 +103,8 @@ def _folder(folder: Path, split: str | None, notify: Notify) -> list[Path]:
         notify(f"Not read from the folder: {', '.join(left[:5])}{f' and {len(left) - 5} more' if left[5:] else ''}.")
     return [folder / name for name in used]
 
-# %% ../../nbs/data/03_sources.ipynb #e016e009
-def _hub(name: str, subset: str | None, split: str | None, notify: Notify) -> list[str]:
+# %% ../../nbs/data/03_sources.ipynb #a00abb6f
+def _listed(name: str, subset: str | None) -> dict[str, list[str]]:
     from datasets import load_dataset_builder
     from datasets.exceptions import DatasetNotFoundError
 
@@ -124,7 +124,26 @@ def _hub(name: str, subset: str | None, split: str | None, notify: Notify) -> li
             raise InputError(f"Can't load {name}: {error}. Download its files, and set data.path to them.") from None
     if not files:
         raise InputError(f"Can't list the files of {name}. Check the network, or set data.path to a local copy.")
-    return list(files[_choose_split([str(split) for split in files], split, name, notify)])
+    return {str(split): list(some) for split, some in files.items()}
+
+# %% ../../nbs/data/03_sources.ipynb #e016e009
+def _hub(name: str, data: DataSettings, split: str | None, notify: Notify) -> list[str]:
+    kept = cache_root(data) / "hub" / digest([name, data.subset])
+    try:
+        files = _listed(name, data.subset)
+    except InputError as error:
+        try:
+            files = json.loads(kept.read_bytes())
+        except (OSError, ValueError):
+            raise error from None
+        notify(f"Hugging Face can't list {name} now, so it is read as it was last time.")
+    else:
+        with suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            draft = kept.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(files))
+            draft.replace(kept)
+    return files[_choose_split(list(files), split, name, notify)]
 
 # %% ../../nbs/data/03_sources.ipynb #d057adc1
 def _matches(location: str, key: str) -> list[Path]:
@@ -166,13 +185,15 @@ def find_sources(data: DataSettings, notify: Notify, held_out: bool = False) -> 
     for location in _locations(getattr(data, key)):
         paths = _matches(location, f"data.{key}")
         if not paths:
-            files += _hub(location, data.subset, split, notify)
+            files += _hub(location, data, split, notify)
         for path in paths:
-            if held_out and key == "path" and not path.is_dir():
-                raise InputError(f"{path} is one file, so it has no split called {split}. Set data.eval_path instead.")
+            is_alone = len(paths) == 1 and isinstance(data.path, str) and suffix(path.name) != ".json"
+            if key == "path" and not path.is_dir() and (held_out or (is_alone and split not in (None, "train"))):
+                fix = "Set data.eval_path instead" if held_out else "Remove data.split"
+                raise InputError(f"{path} is one file, so it has no split called {split}. {fix}.")
             files += _folder(path, split, notify) if path.is_dir() else [path]
     if not held_out:
-        # A folder or a pattern may take in the held-out file too.
+        # A folder or a pattern may take in the held-out files too.
         apart = {path.resolve() for one in _locations(data.eval_path) for path in _matches(one, "data.eval_path")}
-        files = [file for file in files if Path(file).resolve() not in apart] or files
+        files = [file for file in files if apart.isdisjoint((whole := Path(file).resolve(), *whole.parents))] or files
     return [Source(str(file)) for file in dict.fromkeys(files)]

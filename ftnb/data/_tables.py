@@ -116,7 +116,9 @@ def read_csv(file: TextIO, path: Path, data: DataSettings, notify: Notify) -> It
     sample = list(islice(text, 1000))
     if sample and re.fullmatch(r'"?sep=."?\s*', sample[0]):
         sample[0] = "\n"  # a hint for Excel
-    return _table(_split(chain(sample, text), _dialect(sample, data), path), "line", path, data, notify)
+    if "quoting" in (dialect := _dialect(sample, data)):
+        notify(f"{path.name} has quotes that don't enclose a cell, so all of its quotes were read as text.")
+    return _table(_split(chain(sample, text), dialect, path), "line", path, data, notify)
 
 # %% ../../nbs/data/05_tables.ipynb #aeb491a7
 def _number(value: float, pattern: str) -> str:

@@ -6,21 +6,38 @@
 __all__ = ['QUESTION', 'ANSWER', 'CALL', 'RESULT', 'TOOLS', 'Template', 'writes', 'with_habits', 'template_source', 'with_system',
            'with_fixed_date']
 
-# %% ../../nbs/data/09_templates.ipynb #838e5b4e
+# %% ../../nbs/data/09_templates.ipynb #be54b6ed
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from .._errors import InputError, did_you_mean
 from ..config._data import RoleTemplates
 from ._messages import Message, Tools
 from ._text import Unusable
+
+# %% ../../nbs/data/09_templates.ipynb #200d6b54
+@lru_cache(64)
+def _compiled(source: str) -> Any:
+    stock = _compile_jinja_template(source).environment
+    environment, verdicts = stock.overlay(), dict[tuple[type, str], bool]()
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:  # which is all that the verdict depends on
+            verdicts[key] = stock.is_safe_attribute(owner, name, value)
+        return verdicts[key]
+
+    environment.is_safe_attribute = is_safe_attribute
+    program = environment.from_string(source)
+    program.globals = dict(program.globals)  # from a ChainMap, which is slow to copy
+    return program
 
 # %% ../../nbs/data/09_templates.ipynb #92c5c24e
 @dataclass(frozen=True)
@@ -33,12 +50,11 @@ class Template:
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         "The text of `messages`, which `adapt` has prepared. With `prompt`, it ends where an answer would begin."
-        render: Any = render_jinja_template
+        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
         try:
-            texts = render([messages], tools, chat_template=self.source, add_generation_prompt=prompt, **self.variables)
+            return str(_compiled(self.source).render(**self.variables, **given))
         except Exception as error:  # a template is a program, and can fail in any way
             raise Unusable("the template refuses it", f"It says: {str(error)[:200].rstrip('.')}.") from None
-        return str(texts[0][0])
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         "`messages` in the form that this template expects."

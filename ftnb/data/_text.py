@@ -6,8 +6,9 @@
 __all__ = ['MAX_CHARACTERS', 'MAX_DEPTH', 'Unusable', 'Record', 'open_bytes', 'open_text', 'lines', 'parse_json', 'read_json',
            'parts', 'read_document']
 
-# %% ../../nbs/data/04_text.ipynb #e75b497a
+# %% ../../nbs/data/04_text.ipynb #938e12cf
 import bz2
+import codecs
 import gzip
 import io
 import json
@@ -15,7 +16,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -57,20 +58,32 @@ def open_bytes(path: Path) -> IO[bytes]:
     file: IO[bytes] = opener(path, "rb")
     return file
 
+# %% ../../nbs/data/04_text.ipynb #e053e97e
+def _is_mostly_utf8(sample: bytes, is_whole: bool) -> bool:
+    text = codecs.utf_8_decode(sample, "replace", is_whole)[0]
+    broken, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    return 2 * broken <= beyond_ascii or bool(re.search("[à-ü‘-”]", text))
+
 # %% ../../nbs/data/04_text.ipynb #b545c893
 def _encoding(path: Path, notify: Notify) -> str:
     with open_bytes(path) as file:
         sample = file.read(2**23)
-    if len(sample) == 2**23:
-        sample = sample[: sample.rfind(b" ") // 4 * 4].rstrip(bytes(range(128, 256))) if b"\0" not in sample else sample
     usual = ["utf_8", "utf_32", "utf_16", "cp1252"]
     fits = from_bytes(sample, cp_isolation=usual, threshold=100, preemptive_behaviour=False)
     name, fit = next(((name, fit) for name in usual for fit in fits if name in fit.could_be_from_charset), ("", None))
+    if name in ("", "cp1252") and b"\0" not in sample[:100] and _is_mostly_utf8(sample, len(sample) < 2**23):
+        return "utf_8"
     if fit is None or str(fit)[:100].count("\0") > 5 or (name == "cp1252" and fit.chaos > 0.2):
         raise InputError(f"Can't tell the encoding of {path}. Save it as UTF-8, or set data.encoding, as in cp1251.")
     if name == "cp1252" and (word := re.search(r"\S{0,12}[^\0-\x7f]\S{0,12}", str(fit))):
         notify(f"{path.name} was read as Windows-1252, giving {word[0]!r}. If that is wrong, set data.encoding.")
     return name
+
+# %% ../../nbs/data/04_text.ipynb #636ca170
+def _first_broken_line(path: Path, encoding: str) -> str:
+    with suppress(UnicodeError), io.TextIOWrapper(open_bytes(path), encoding, "replace") as file:
+        return next((f", line {number}" for number, line in enumerate(file, 1) if "\ufffd" in line), "")
+    return ""
 
 # %% ../../nbs/data/04_text.ipynb #06b96224
 @contextmanager
@@ -81,10 +94,9 @@ def open_text(path: Path, data: DataSettings, notify: Notify) -> Iterator[TextIO
         is_utf8 = "é".encode(encoding, "replace") == "é".encode()
         with io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding) as file:
             yield file
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not all in one encoding: {error}. Save it as UTF-8, or set data.encoding."
-        ) from None
+    except UnicodeError:
+        where = _first_broken_line(path, encoding)
+        raise InputError(f"{path}{where} is not valid {encoding}. Mend it there, or set data.encoding.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"Can't read {path}: {error}. Copy or download it again.") from None
 
@@ -179,13 +191,19 @@ def _unwrapped(value: Any, data: DataSettings, notify: Notify) -> list[Any]:
         key for key in tables if not {"role", "from"} & value[key][0].keys() and key not in ("instances", "tools")
     ]
     if tables and (len(tables) == 1 or "train" in tables) and recognised(value.keys() - set(tables), data.columns) < 2:
+        if len(tables) > 1 and data.split not in (None, *tables):
+            raise InputError(f"The file has no split called {data.split}. Its splits are: {', '.join(tables)}.")
         key = data.split if data.split in tables else "train" if "train" in tables else tables[0]
         notify(f"The rows were read from the list called {key!r}.")
         return list(value[key])
-    cells = [list(column.values()) if isinstance(column, dict) else column for column in value.values()]
-    if all(isinstance(column, list) and len(column) == len(cells[0]) for column in cells) and all(
-        column and isinstance(column[0], str) for column in cells[-1:]
-    ):
+    cells = list(value.values())
+    if all(isinstance(one, dict) for one in cells):  # pandas numbers the rows
+        if all(map(str.isdigit, value)):
+            return cells
+        if all(one.keys() == cells[0].keys() for one in cells) and all(map(str.isdigit, cells[0])):
+            return [{name: column[number] for name, column in value.items()} for number in cells[0]]
+    is_table = all(isinstance(one, list) and len(one) == len(cells[0]) for one in cells)
+    if is_table and cells[-1] and isinstance(cells[-1][0], str):
         return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
     return [value]
 
