@@ -296,3 +296,9 @@ def test_ollama_writes_prompts_as_training_did(family, sums):
     )
     cases = stock_cases(run.result, chats)
     assert [heard.prompt for heard in in_ollama(path, Trial(cases, 1))] == [len(case.ids) for case in cases]
+
+
+@needs("ollama")
+def test_an_ollama_export_is_checked_in_ollama(tiny, sums, capsys):
+    trained(tiny, sums).export("ollama")
+    assert "Checked in Ollama on 3 held-out rows: the same token count for 3 of 3" in capsys.readouterr().out
