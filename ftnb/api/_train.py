@@ -46,11 +46,12 @@ def _launch(config: Config, listeners: Sequence[Callable[[dict[str, Any]], None]
         free_memory()
     try:
         hardware = detect()
-        preflight(config, hardware, say)
+        leads = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks
+        preflight(config, hardware, say if leads else lambda _: None)
         job = make_job(config, hardware)
         with torch.random.fork_rng(devices=[]):  # training seeds the generator, which is the caller's too
             launch(job, listeners, started)
-        if job.folder.status().state == "finished" and os.environ.get("RANK", "0") == "0":
+        if leads and job.folder.status().state == "finished":
             free_memory()  # the report loads the result afresh, as a user would
             finish(job.folder, say, job.config.run)
         return job.folder.path

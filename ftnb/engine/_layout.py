@@ -32,7 +32,8 @@ class Block(NamedTuple):
 
 # %% ../../nbs/engine/02_layout.ipynb #fe082bd4
 def _blocks(prefix: int, lengths: Sequence[int], limit: int) -> list[Block]:
-    blocks, start = [], prefix
+    blocks: list[Block] = []
+    start = prefix
     for length in lengths:
         if blocks and start + length - blocks[-1].start <= limit:
             blocks[-1] = blocks[-1]._replace(end=start + length, joined=True)

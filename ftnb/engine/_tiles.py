@@ -95,4 +95,4 @@ def attend_in_tiles(
     stacked = (query * scale).view(key.shape[1], scoring.group, *query.shape[2:]).transpose(1, 2).flatten(1, 2)
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):  # both passes must round alike
         output: Tensor = _InTiles.apply(stacked, key.squeeze(0), value.squeeze(0), scoring)  # type: ignore[no-untyped-call]
-    return output.unflatten(1, (-1, scoring.group)).transpose(0, 1).flatten(1, 2).contiguous()[None]
+    return torch.unflatten(output, 1, (-1, scoring.group)).transpose(0, 1).flatten(1, 2).contiguous()[None]
