@@ -22,8 +22,8 @@ SLOW = 240_000
 THEME = "document.body.dataset.jpThemeName"
 CELLS = [
     "import ftnb\n\n"
-    "form = ftnb.configure(model='tiny', method='full', train={'steps': 400, 'batch_size': 4, 'lr': 3e-3})\nform",
-    "run = ftnb.train(form.config, train={'steps': 450})",
+    "form = ftnb.configure(model='tiny', method='full', train={'steps': 600, 'batch_size': 4, 'lr': 3e-3})\nform",
+    "run = ftnb.train(form.config, train={'steps': 620})",
     "run.watch()",
 ]
 
@@ -142,13 +142,15 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     says(board, "Paused")
     look(page, "6-paused", form)
     (log,) = tmp_path.glob("work/runs/*/metrics.jsonl")
-    assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 400
+    assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 600
 
     resume.click()
+    says(board, re.compile(r"step [2-6]\d\d of 600"))
+    look(page, "7-running", form)
     says(status, "Finished")
-    says(board, "step 400 of 400")
+    says(board, "step 600 of 600")
     events = [json.loads(line) for line in log.read_text().splitlines()]
-    assert [event["step"] for event in events if event["event"] == "step"] == list(range(1, 401))
+    assert [event["step"] for event in events if event["event"] == "step"] == list(range(1, 601))
     assert [event["status"] for event in events if event["event"] == "end"] == ["paused", "finished"]
 
     panel = form.locator(".ftnb-compare")
@@ -160,10 +162,10 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
 
     for index in (1, 2):  # in the kernel itself, and then as a viewer
         output = run_cell(page, index)
-        says(output.locator(".ftnb-board"), re.compile("Finished.*step 450 of 450"))
+        says(output.locator(".ftnb-board"), re.compile("Finished.*step 620 of 620"))
         playwright.expect(output.locator(".ftnb-png")).to_be_hidden()
         look(page, f"9-cell-{index}", output)
     page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
     for cell in nbformat.read(tmp_path / "work/visit.ipynb", 4).cells:
         (saved,) = [output.data for output in cell.outputs if "image/png" in output.get("data", {})]
-        assert saved["text/plain"].startswith("Finished at step 4")
+        assert saved["text/plain"].startswith("Finished at step 6")

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import ipywidgets as w
@@ -57,11 +58,13 @@ def button(form, label):
 
 
 def enabled(form):
-    return [label for label in ("Start", "Pause", "Resume") if not button(form, label).disabled]
+    with form._turn:  # never half way through a redraw
+        return [label for label in ("Start", "Pause", "Resume") if not button(form, label).disabled]
 
 
 def html(widget):
-    return "".join(each.value for each in widgets_in(widget) if isinstance(each, w.HTML))
+    with getattr(widget, "_turn", nullcontext()):
+        return "".join(each.value for each in widgets_in(widget) if isinstance(each, w.HTML))
 
 
 def answer(form, **findings):

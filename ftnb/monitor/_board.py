@@ -93,10 +93,11 @@ def _facts(board: Board) -> dict[str, tuple[str, str]]:
 
     step, saved, first = board.last["step"], board.last["checkpoint"], board.first_held_out
     rate, epoch, speed = number(step, "lr"), number(step, "epoch"), board.pace.tokens_per_second()
+    latest = number(board.last["eval"], "loss")
     when = number(saved, "time") if board.state == "running" else None
     facts = {
         "Training loss": (loss(step), "" if epoch is None else f"epoch {epoch:.2f}"),
-        "Held-out loss": (loss(board.last["eval"]), "" if first is None else f"from {first:.3f}"),
+        "Held-out loss": (loss(board.last["eval"]), "" if first in (None, latest) else f"from {first:.3f}"),
         "Learning rate": ("–" if rate is None else f"{rate:.1e}", ""),
         "Tokens a second": (f"{speed:,.0f}" if speed else "–", ""),
         "Last checkpoint": (
@@ -117,7 +118,7 @@ def _outcome(board: Board) -> str:
     if board.state == "died":
         saved = number(board.last["checkpoint"], "step")
         return f"The run was killed. It will carry on from step {saved or 0:,.0f}."
-    return f"{board.state.capitalize()}: {reason}." if reason and board.state == board.last["end"].get("status") else ""
+    return f"{reason[:1].upper()}{reason[1:]}." if reason and board.state == board.last["end"].get("status") else ""
 
 # %% ../../nbs/monitor/08_board.ipynb #44856e4f
 def _notices(board: Board) -> list[str]:
@@ -185,6 +186,6 @@ def board_html(board: Board, png: str | None = None) -> str:
         *notices,
         box("font-size:11px;opacity:.8", f"Run folder: {text(folder)}") if folder else "",
     ]
-    style = "max-width:820px;font-size:13px;line-height:1.4;font-variant-numeric:tabular-nums;overflow-wrap:anywhere"
+    style = "max-width:860px;font-size:13px;line-height:1.4;font-variant-numeric:tabular-nums;overflow-wrap:anywhere"
     # Without these classes, a notice with two dollar signs would be set as mathematics.
     return f'<div class="ftnb-board tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'

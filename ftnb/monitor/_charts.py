@@ -115,15 +115,17 @@ def chart(title: str, curves: Sequence[Curve], steps: float, height: int = 170) 
     curves = [curve for curve in curves if curve.series.buckets]
     if not (buckets := [bucket for curve in curves for bucket in curve.series.buckets]):
         return ""
-    steps = max(steps, 1, *(bucket.step for bucket in buckets))
+    reached = max(1, *(bucket.step for bucket in buckets))
+    steps = max(reached, min(steps, _ticks(0, max(reached * 1.5, 20), 1)[-1]))  # early on, the curve would be a sliver
     levels = _ticks(min(b.low for b in buckets), max(b.high for b in buckets), max(height // 30, 3))
-    low, high, small, marks = levels[0], levels[-1], "position:absolute;font-size:11px;line-height:12px;opacity:.75", []
+    low, high, marks = levels[0], levels[-1], []
+    small = "position:absolute;font-size:11px;line-height:12px;opacity:.75;white-space:nowrap"
     for level in levels:
         top = f"top:{(high - level) / (high - low):.1%}"
         label = f"{level:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(level) < 1e-3 else f"{level:,.6g}"
         marks.append(box(f"position:absolute;{top};width:100%;border-top:1px solid {FAINT}"))
-        marks.append(box(f"{small};{top};right:100%;margin:-6px 6px;white-space:nowrap", label))
-    for step in _ticks(0, steps, max(height // 30, 3)):
+        marks.append(box(f"{small};{top};right:100%;margin:-6px 6px", label))
+    for step in _ticks(0, steps, 5):
         if step <= steps and step == int(step):
             marks.append(box(f"{small};top:100%;left:{step / steps:.1%};transform:translate(-50%,5px)", f"{step:,.0f}"))
     frame = 'viewBox="0 0 1000 100" preserveAspectRatio="none"'

@@ -59,7 +59,7 @@ class Controls:
     def __init__(self, launcher: Launcher, act: Callable[[Callable[[], None]], None], more: list[Any]) -> None:
         self._launcher, self._refusal = launcher, ""
         self._config: Config | None = None
-        self._start = button("Start", lambda: act(self._launch), button_style="primary")
+        self._start = button("Start", lambda: act(self._launch))
         self._pause = button("Pause", lambda: act(launcher.pause))
         self._resume = button("Resume", lambda: act(self._launch))
         self._status, self._said, self._board = w.HTML(layout={"flex": "1 1 200px"}), w.HTML(), w.HTML()
@@ -78,7 +78,8 @@ class Controls:
         self._start.disabled = bool(obstacle) or launcher.active or resumable
         self._pause.disabled = state not in ("starting", "running")
         self._resume.disabled = bool(obstacle) or not resumable
-        self._resume.button_style = "" if self._resume.disabled else "primary"
+        for each in (self._start, self._resume):
+            each.button_style = "" if each.disabled else "primary"
         status = _DOING[state] if launcher.active else obstacle or _DOING.get(state, remark)
         self._status.value = box("line-height:1.35;margin-left:8px", text(status))
         self._said.value = note(self._refusal, RED) if self._refusal else _words(launcher) if same else ""
