@@ -49,6 +49,7 @@ def gather_facts(tally: Tally, examples: Examples, train: Examples, held_out: Ex
     trained_on = np.sort(train.digests)
     copies = np.searchsorted(trained_on, held_out.digests, "right") - np.searchsorted(trained_on, held_out.digests)
     return {
+        "objective": "sft",
         "shape": ", ".join(sorted(tally.shapes, key=lambda shape: -tally.shapes[shape])) or "unknown",
         "columns": tally.columns,
         "unused_columns": tally.unused,

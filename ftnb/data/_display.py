@@ -40,12 +40,17 @@ def _overview(facts: Facts) -> list[tuple[str, str]]:
     columns = [name if name.lower() == meaning else f"{name} ({meaning})" for meaning, name in facts["columns"].items()]
     unused = f"; not used: {', '.join(facts['unused_columns'])}" if facts["unused_columns"] else ""
     share = f" ({facts['trained_tokens'] / facts['tokens']:.0%})" if facts["tokens"] else ""
+    learned = f", of which {facts['trained_tokens']:,} are learned{share}" if facts["objective"] != "grpo" else ""
+    each, unit = (2, " pairs") if facts["objective"] == "dpo" else (1, "")
     table = [
         ("Shape", facts["shape"]),
         ("Columns", ", ".join(columns) + unused),
         ("Rows", f"{facts['rows']:,} read, {facts['kept']:,} kept, {facts['rows'] - facts['kept']:,} dropped"),
-        ("Examples", f"{facts['train_examples']:,} to train on, {held_out['examples']:,} held out"),
-        ("Tokens", f"{facts['tokens']:,}, of which {facts['trained_tokens']:,} are learned{share}"),
+        (
+            "Examples",
+            f"{facts['train_examples'] // each:,}{unit} to train on, {held_out['examples'] // each:,} held out",
+        ),
+        ("Tokens", f"{facts['tokens']:,}{learned}"),
         ("Lengths", f"mean {lengths['mean']:,.0f}, median {lengths['median']:,}, longest {lengths['longest']:,}"),
     ]
     return [

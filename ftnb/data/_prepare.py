@@ -211,7 +211,7 @@ def prepare(config: Config, notify: Notify) -> Prepared:
         dict.fromkeys(notices + tally.notices + held_tally.notices + _chat_notices(formatter, size, tally))
     )
     facts = gather_facts(tally, examples, train, held_out, limits[0])
-    facts["held_out"]["dropped_rows"] = held_tally.dropped
+    facts["objective"], facts["held_out"]["dropped_rows"] = config.objective, held_tally.dropped
     facts["first_rows"] = [] if data.shuffle else [train.name(at) for at in range(min(5, len(train)))]
     audit = Audit(facts, examples, formatter.tokenizer)
     if problem:
