@@ -35,7 +35,7 @@ def pairs(examples):
 
 
 def bigram_losses(config):
-    """The loss of next-token counts from the training text, on it and on the very tokens that the models are scored on."""
+    """The loss of counts from the training text, on it and on the very tokens that the models are scored on."""
     data = prepare(config, lambda notice: None)
     counts = np.full((len(data.formatter.tokenizer),) * 2, 0.01)
     np.add.at(counts, pairs(data.train), 1)
