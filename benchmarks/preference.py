@@ -1,6 +1,6 @@
 """What DPO, KTO and GRPO learn, on held-out rows.
 
-    python benchmarks/preference.py dpo kto grpo [--data ../shared/data] [--steps 12] [--max-length 256]
+    python benchmarks/preference.py dpo kto grpo [--data ../shared/data] [--steps 12] [--max-length 128]
 
 DPO and KTO train SmolLM2-135M-Instruct. GRPO trains a tiny random model to write lower-case letters.
 """
@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--max-length", type=int, default=256)
+    parser.add_argument("--max-length", type=int, default=128)
     parser.add_argument("--held-out", type=int, default=32)
     options = parser.parse_args()
 
@@ -52,7 +52,7 @@ def main():
     lines = [f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"]
     for objective in options.objectives:
         with tempfile.TemporaryDirectory() as folder:
-            began, place = time.monotonic(), {"output": Path(folder, "run")}
+            began, place = time.monotonic(), {"output": Path(folder, "run"), "report_time": 0}
             chosen = settings(objective, options, Path(folder))
             run = ftnb.train(objective=objective, run=place, fit={"recompute": 0, "micro_tokens": 1024}, **chosen)
             first, *_, last = run.metrics("eval")

@@ -36,6 +36,7 @@ from ..trainers._bridge import Bridge
 # %% ../../nbs/api/32_trl.ipynb #df7a1fa1
 def _start_event(job: TrlJob, config: Config, trainer: Any, step: int) -> Event:
     arguments, in_order = trainer.args, not config.data.shuffle and not step
+    trained = trainer.get_num_trainable_parameters()
     names = dict.fromkeys(map(job.data.train.name, range(min(len(job.data.train), 10))))
     return {
         "event": "start",
@@ -46,8 +47,8 @@ def _start_event(job: TrlJob, config: Config, trainer: Any, step: int) -> Event:
         "first_rows": list(names)[:5] if in_order else [],
         "objective": config.objective,
         "model": config.model.name,
-        "parameters": trainer.model.num_parameters(),
-        "trainable_parameters": trainer.get_num_trainable_parameters(),
+        "parameters": trainer.model.num_parameters() - trained * ("ref" in trainer.model.peft_config),
+        "trainable_parameters": trained,
         "quant": config.model.quant,
         "precision": config.model.precision,
         "path": "trl",

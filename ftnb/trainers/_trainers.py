@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['train_from', 'SFTTrainer', 'DPOTrainer', 'KTOTrainer', 'GRPOTrainer', 'make_trainer', 'overflows']
 
-# %% ../../nbs/trainers/02_trainers.ipynb #e79605ea
+# %% ../../nbs/trainers/02_trainers.ipynb #8a7a5102
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,18 @@ class GRPOTrainer(_Shared, trl.GRPOTrainer):
             next(iter(sampler))
         return sampler
 
+# %% ../../nbs/trainers/02_trainers.ipynb #45ebfc88
+def _restore(model: Model, weights: dict[str, torch.Tensor]) -> None:
+    if isinstance(model, PeftModel):
+        model.set_adapter("default")
+    named = dict(model.named_parameters())
+    for name, values in weights.items():
+        named[name].data = values
+        if (frozen := re.sub(r"\.default(?=\.|$)", ".ref", name)) != name and frozen in named:
+            named[frozen].data = values.clone()
+    if not hasattr(head := model.get_output_embeddings(), "bias"):  # TRL reads it, and peft's wrapper hides it
+        vars(head)["bias"] = head.original_module.bias
+
 # %% ../../nbs/trainers/02_trainers.ipynb #328a6789
 def make_trainer(
     config: Config, arguments: Any, model: Model, formatter: ChatFormatter, data: Judged, callbacks: Sequence[Any] = ()
@@ -96,7 +109,7 @@ def make_trainer(
     rewards: list[Callable[..., Any]] = [reward_function(name, data.train[0]) for name in config.preference.rewards]
     shuffled_once = config.objective == "kto" and config.data.shuffle
     model.generation_config.eos_token_id = list(formatter.stop_ids)
-    unrounded = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
+    unrounded = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
     trainer = kinds[config.objective](
         model=model,
         args=arguments,
@@ -106,8 +119,7 @@ def make_trainer(
         callbacks=list(callbacks),
         **({"reward_funcs": rewards} if rewards else {}),
     )
-    for weight, values in unrounded.items():
-        weight.data = values
+    _restore(model, unrounded)
     return trainer
 
 # %% ../../nbs/trainers/02_trainers.ipynb #ba1c8883
