@@ -39,6 +39,7 @@ RATED = [
 ]
 PROMPTS = [{"prompt": f"Say {n}", "level": n} for n in range(9)]
 CHATS = [{"messages": pair["prompt"] + pair["chosen"]} for pair in PAIRS]
+T4S = Hardware((Gpu("Tesla T4", (7, 5), 15 * GIB),) * 2)
 ROWS = {"sft": CHATS, "dpo": PAIRS, "kto": RATED, "grpo": PROMPTS}
 
 
@@ -81,7 +82,9 @@ def tuned(tiny, sums, tmp_path_factory):
     """A finished supervised run."""
     folder = tmp_path_factory.mktemp("tuned")
     data, model = {"path": sums, "cache_dir": folder / "cache"}, {"name": tiny, "precision": "fp32"}
-    return ftnb.train(model=model, data=data, lora={"r": 4}, train={"lr": 1e-2}, run={"output": folder / "run", "report_time": 0})
+    return ftnb.train(
+        model=model, data=data, lora={"r": 4}, train={"lr": 1e-2}, run={"output": folder / "run", "report_time": 0}
+    )
 
 
 def losses(run):
@@ -244,6 +247,31 @@ def test_a_time_limit_pauses_and_a_resume_gives_the_same_adapter(config, objecti
     assert state == {"optimizer-0.safetensors", "state.json"}
 
 
+def test_fp16_skips_what_overflows_and_a_resume_keeps_the_loss_scale(config, monkeypatch):
+    from trl.kernels import chunked_logprob
+
+    from ftnb.api import _trl_job
+
+    def as_on_a_t4(settings, hardware, *given, real=_trl_job.trl_arguments, **changes):
+        return real(settings, T4S, *given, **changes, dataloader_pin_memory=False)
+
+    def with_a_scaler(*given, real=_trl_job.make_trainer):  # accelerate makes one only on a GPU
+        trainer = real(*given)
+        trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+        return trainer
+
+    monkeypatch.setattr(chunked_logprob, "_TRITON_AVAILABLE", False)  # to have it put back
+    monkeypatch.setattr(_trl_job, "trl_arguments", as_on_a_t4)
+    monkeypatch.setattr(_trl_job, "make_trainer", with_a_scaler)
+    monkeypatch.setattr("ftnb.trainers._bridge.LossScale.__init__.__defaults__", (2.0**20, 0))
+    settings = config("dpo", model={"precision": "fp16"}, train={"steps": 8})
+    whole = ftnb.train(settings, run={"output": "whole"})
+    assert whole.metrics()[0]["grad_norm"] is None
+    assert losses(whole)[-1] < 0.6
+    ftnb.train(settings, run={"time_limit": "0.001s"})
+    assert_same_adapter(ftnb.train(settings), whole)
+
+
 KILLED_WHILE_SAVING = """
 import os, signal, ftnb
 from ftnb.data._chat import ChatFormatter
@@ -323,7 +351,7 @@ def test_the_command_line_finds_a_reward_in_the_current_folder_on_two_devices(co
 def test_two_t4s_give_fp16_and_the_batch_that_was_asked_for(config, monkeypatch, objective):
     from trl.kernels import chunked_logprob
 
-    monkeypatch.setattr("ftnb.api._trl.detect", lambda: Hardware((Gpu("Tesla T4", (7, 5), 15 * GIB),) * 2))
+    monkeypatch.setattr("ftnb.api._trl.detect", lambda: T4S)
     monkeypatch.setattr("ftnb.api._trl.preflight", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(chunked_logprob, "_TRITON_AVAILABLE", True)

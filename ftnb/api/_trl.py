@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_with_trl', 'trl_trainer']
 
-# %% ../../nbs/api/32_trl.ipynb #558ccbf1
+# %% ../../nbs/api/32_trl.ipynb #c8c4178d
 import tempfile
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -19,7 +19,6 @@ from ._arguments import to_config
 from ._launch import Job, choose_for
 from ._trl_job import TrlJob, build_trainer, trl_job
 from ..config._config import Config
-from ..config._running import RunSettings
 from ..engine._join import is_rank, together
 from ..engine._keeper import checkpoint_bytes
 from ..engine._world import World
@@ -90,22 +89,36 @@ def train_with_trl(job: Job, start: Start, emit: Listener, started: float, world
 
 # %% ../../nbs/api/32_trl.ipynb #6554fd57
 class _Intervals(TrainerCallback):
-    def __init__(self, run: RunSettings, steps: int, evaluates: bool) -> None:
-        evaluations = max(steps // 5, 50) if run.eval_every is None else run.eval_every
-        self._cadences = [Cadence(every) for every in (run.log_every, evaluations, run.save_every)]
-        self._evaluates = evaluates
+    def __init__(self, intervals: dict[str, int | str]) -> None:
+        self._cadences = {flag: Cadence(every) for flag, every in intervals.items()}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        due = [cadence.due(state.global_step) or state.global_step == state.max_steps for cadence in self._cadences]
-        log, evaluate, save = broadcast_object_list(due)  # one clock for every device
-        control.should_log |= log
-        control.should_evaluate |= evaluate and self._evaluates
-        control.should_save |= save
+        step = state.global_step
+        due = [flag for flag, cadence in self._cadences.items() if cadence.due(step) or step == state.max_steps]
+        for flag in broadcast_object_list([due])[0]:  # one clock for every device
+            setattr(control, flag, True)
+
+# %% ../../nbs/api/32_trl.ipynb #2f74a355
+def _plain_arguments(job: TrlJob, given: Mapping[str, Any]) -> tuple[dict[str, Any], _Intervals]:
+    "What `run` means for TRL's own logs and checkpoints, wherever `given` doesn't say."
+    run, intervals = job.config.run, {}
+    own = {"output_dir": f"{job.folder.path}{'' if run.output else '-trl'}", "save_total_limit": run.keep}
+    own |= {"report_to": list(run.trackers), "run_name": run.name}
+    own |= {"max_steps": -1} if "num_train_epochs" in given else {}
+    evaluations = max(job.steps.total // 5, 50) if run.eval_every is None else run.eval_every
+    kinds = {"logging": ("log", run.log_every), "eval": ("evaluate", evaluations), "save": ("save", run.save_every)}
+    for kind, (verb, every) in kinds.items():
+        is_given = given.keys() & {f"{kind}_steps", f"{kind}_strategy"}
+        own[f"{kind}_strategy"] = "steps" if is_given else "no"
+        if not is_given and (kind != "eval" or len(job.rows.held_out)):
+            intervals[f"should_{verb}"] = every
+    return own | dict(given), _Intervals(intervals)
 
 # %% ../../nbs/api/32_trl.ipynb #401ec8ec
 def _require_plain(config: Config) -> None:
-    for key in ("time_limit", "keep_best", "patience", "resume_from", "start_over", "entity", "merge", "result_at_top"):
-        if getattr(config.run, key) not in (None, False, "none"):
+    usable = {"output", "save_every", "eval_every", "log_every", "keep", "trackers", "name", "report_time"}
+    for key, value in config.run.model_dump(exclude_defaults=True, exclude=usable).items():
+        if value != "none":
             raise InputError(
                 f"run.{key} needs ftnb's run folder, which TRL's trainer lacks. Remove it, or use ftnb.train."
             )
@@ -128,18 +141,12 @@ def trl_trainer(
     The settings are those of `train`. `trl_args` are arguments of TRL's own config, and are laid over ftnb's choices.
     """
     prepare_environment()
-    config, hardware, given = to_config(config, settings), detect(), dict(trl_args or {})
+    config, hardware = to_config(config, settings), detect()
     _require_plain(config)
     config = config if is_rank() else config.replace(fit={"devices": 1})
     preflight(config, hardware, say)
-    with together(config.fit, hardware) as (world, _):
+    with together(config.fit, hardware) as (world, _held):
         job = world.in_turns(lambda: trl_job(config, hardware, say), turn=min(world.rank, 1))
-        config, run = _resolved(job, Start(), world, say)[0], config.run
-    own = {"output_dir": str(job.folder.path) + ("" if run.output else "-trl"), "save_total_limit": run.keep}
-    own |= {"save_strategy": "no", "logging_strategy": "no", "report_to": list(run.trackers)}
-    own |= {"run_name": run.name, "project": run.project}
-    for kind, key in (("logging", "log_every"), ("eval", "eval_every"), ("save", "save_every")):
-        if given.keys() & {f"{kind}_steps", f"{kind}_strategy"}:
-            own[f"{kind}_strategy"], run = "steps", run.model_copy(update={key: 0})
-    intervals = _Intervals(run, job.steps.total, evaluates=len(job.rows.held_out) > 0)
-    return build_trainer(job, config, world.size, say, [intervals, *callbacks], **own | given)[1]
+        config, _ = _resolved(job, Start(), world, say)
+    arguments, intervals = _plain_arguments(job, trl_args or {})
+    return build_trainer(job, config, world.size, say, [intervals, *callbacks], **arguments)[1]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bridge']
 
-# %% ../../nbs/trainers/03_bridge.ipynb #e91b223c
+# %% ../../nbs/trainers/03_bridge.ipynb #569cb424
 import math
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from transformers import PrinterCallback, TrainerCallback
 from .._errors import InputError
 from ..config._config import Config
 from ..data._chat import ChatFormatter
-from ..engine._fit import is_out_of_memory
+from ..engine._fit import free_memory, is_out_of_memory
 from ..engine._keeper import Keeper
 from ..engine._learner import Learner
 from ..engine._optimizer import LossScale
@@ -91,11 +91,12 @@ class Bridge(TrainerCallback):
             self._scaler.load_state_dict(self._scaler.state_dict() | restored)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(self)
-        try:
-            if not self._done():
-                train_from(trainer, self._checkpoint, self.progress.step)
-        except Exception as error:
-            raise self._after_saving(error) from None
+        if failure := None if self._done() else self._failure():
+            free_memory()  # only here has a traceback let go of the activations
+            is_whole = not self._updating and not self.progress.bad_steps
+            if is_whole and self.progress.step > self._saved and self._world.size == 1:
+                self._save()
+            raise failure
         if self._done() and self.progress.step < trainer.args.max_steps:
             self._notify(f"Stopping early: the held-out loss hasn't fallen in {run.patience} evaluations.")
         return self._reason
@@ -170,7 +171,8 @@ class Bridge(TrainerCallback):
         asked = None if done else self._reason_to_pause(sum(self.seconds.values()))
         dues, reasons = zip(*self._world.gather((self._saves.due(step), asked)), strict=True)
         self._reason = next(filter(None, reasons), None)
-        if dues[0] or self._reason or done or (self._config.run.keep_best and self.progress.best_step == step):
+        wanted = dues[0] or self._reason or (self._config.run.keep_best and self.progress.best_step == step)
+        if done or (wanted and not self.progress.bad_steps):  # a resume should try a bad step again
             self._save()
         control.should_training_stop = bool(done or self._reason)
 
@@ -187,9 +189,8 @@ class Bridge(TrainerCallback):
 
     def _sound(self) -> bool:
         largest = torch.nn.utils.get_total_norm(self._state.trained.values(), math.inf)
-        return bool(largest.isfinite()) and not overflows(
-            self._trainer.model, range(8), DTYPES[self._config.model.precision]
-        )
+        dtype = DTYPES[self._config.model.precision]
+        return bool(largest <= torch.finfo(torch.float16).max) and not overflows(self._trainer.model, range(8), dtype)
 
     def _diverged(self) -> InputError:
         kept = f"The checkpoint of step {self._saved} is untouched." if self._saved else "Nothing was saved."
@@ -200,20 +201,19 @@ class Bridge(TrainerCallback):
             f"To go on, {wider}begin again with train.lr below {self._config.train.lr:g}."
         )
 
-    def _after_saving(self, error: Exception) -> Exception:
-        "Keeps the steps that were done before a reward failed or memory ran out."
-        if is_out_of_memory(error):
-            error = _out_of_memory(self._config, self._trainer.args.per_device_train_batch_size)
-        elif "probability tensor contains" in str(error):
-            error = self._diverged()
-        if (
-            isinstance(error, InputError)
-            and self.progress.step > self._saved
-            and not self._updating
-            and self._world.size == 1
-        ):
-            self._save()
-        return error
+    def _failure(self) -> InputError | None:
+        "Trains, and returns any error that the user can fix."
+        try:
+            train_from(self._trainer, self._checkpoint, self.progress.step)
+        except InputError as error:
+            return InputError(str(error))
+        except Exception as error:
+            if is_out_of_memory(error):
+                return _out_of_memory(self._config, self._trainer.args.per_device_train_batch_size)
+            if "probability tensor contains" in str(error):  # GRPO sampled from NaN
+                return self._diverged()
+            raise
+        return None
 
     def _report(self, kind: str, values: Event) -> None:
         took = time.perf_counter() - self._began
