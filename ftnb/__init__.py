@@ -32,7 +32,21 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from ftnb._errors import InputError as InputError
+    from ftnb.api._check import check as check
+    from ftnb.api._doctor import doctor as doctor
+    from ftnb.api._plan import plan as plan
+    from ftnb.api._run import Run as Run
+    from ftnb.api._train import train as train
+    from ftnb.api._trl import trl_trainer as trl_trainer
     from ftnb.config._config import Config as Config
+    from ftnb.data._chat import ChatFormatter as ChatFormatter
+    from ftnb.data._collate import PackingCollator as PackingCollator
+    from ftnb.data._collate import PaddingCollator as PaddingCollator
+    from ftnb.models._wersa import WersaConfig as WersaConfig
+    from ftnb.models._wersa import WersaForCausalLM as WersaForCausalLM
+    from ftnb.monitor._memory import MemoryMonitor as MemoryMonitor
+    from ftnb.monitor._progress import ProgressMonitor as ProgressMonitor
+    from ftnb.ui._form import configure as configure
 
 
 def __getattr__(name: str) -> object:

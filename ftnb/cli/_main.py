@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/cli/99_main.ipynb #11edcaba
+# %% ../../nbs/cli/99_main.ipynb #80daefce
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -23,8 +22,7 @@ def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Fine-tune language models. Start with: ftnb demo")(lambda: None)
     for name in _COMMANDS:
-        if find_spec(f"ftnb.cli._{name}"):
-            app.command()(getattr(import_module(f"ftnb.cli._{name}"), name))
+        app.command()(getattr(import_module(f"ftnb.cli._{name}"), name))
     return app
 
 # %% ../../nbs/cli/99_main.ipynb #0af61127
