@@ -19,7 +19,7 @@ def arguments(name, function):
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         where = f"#{place}" if parameter.kind < parameter.VAR_POSITIONAL else parameter.kind.name.lower()
         optional = parameter.default is not parameter.empty
-        if parameter.name != "self":
+        if parameter.name not in ("self", "cls"):
             yield f"{name}({parameter.name}, {where}{', optional' * optional})"
 
 
@@ -29,12 +29,14 @@ def python_surface():
         yield name
         if inspect.isfunction(thing):
             yield from arguments(name, thing)
+        if name.startswith("Wersa"):  # their methods are transformers' own
+            yield from (f"{name}.{field}" for field in inspect.get_annotations(thing) if field.startswith("wersa_"))
+            continue
         own = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("ftnb.")]
         for member, value in (item for kind in own for item in vars(kind).items()):
-            function = getattr(value, "__func__", value)
             if member in ("__init__", "__call__") or not member.startswith(("_", "model_")):
                 yield f"{name}.{member}"
-                if inspect.isfunction(function) and not name.startswith("Wersa"):  # transformers sets those
+                if inspect.isfunction(function := getattr(value, "__func__", value)):
                     yield from arguments(f"{name}.{member}", function)
 
 
@@ -48,7 +50,7 @@ def surface():
             f"cli {name} {flag}"
             for name, command in commands.items()
             for p in command.params
-            for flag in p.opts
+            for flag in (*p.opts, *p.secondary_opts)
             if flag.startswith("-")
         ),
     }
