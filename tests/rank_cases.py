@@ -11,11 +11,12 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -23,7 +24,7 @@ import ftnb
 from ftnb._errors import InputError
 from ftnb.api import _agree, _rank
 from ftnb.cli._main import main
-from ftnb.engine import _learner
+from ftnb.engine import _join, _learner
 from ftnb.engine._learner import Learner
 from ftnb.engine._shard import local, whole
 from ftnb.run._folder import RunFolder
@@ -124,7 +125,15 @@ def followed_rank(**faults):
     _rank.main()
 
 
-def _command_line(number, port, settings, **faults):
+def _never_answered(*_, **__):
+    """As in NCCL, the wait also keeps the process from an orderly exit."""
+    (waiting := threading.Thread(target=time.sleep, args=(600,), daemon=False)).start()
+    waiting.join()
+
+
+def _command_line(number, port, settings, deaf=False, **faults):
+    if deaf:
+        _join.dist = Mock(wraps=_join.dist, all_reduce=_never_answered)
     place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()})
     name = f"{settings['run']['output']}.rank{number}"

@@ -128,6 +128,7 @@ def faulty(runs):
         runs.add(
             fault, "ddp" if fault == "input" else "fsdp", {"run.save_every": 2, "fit.timeout": timeout}, fault=fault
         )
+    runs.add("deaf", "ddp", {"fit.timeout": "8s"}, deaf=True)
     _, errors = finish(process := runs.start())
     assert process.returncode == 0, errors
     return runs
@@ -143,6 +144,12 @@ def test_when_one_rank_fails_all_stop_and_its_error_is_the_one_shown(faulty, fau
     if fault == "input":
         assert first == f"Error: {message}\n"
     assert_failed_with_a_good_checkpoint(faulty.root / fault, message)
+
+
+def test_devices_that_cannot_talk_are_refused_and_do_not_hang(faulty):
+    first, second = ((faulty.root / f"deaf.rank{rank}.err").read_text() for rank in (0, 1))
+    assert json.loads((faulty.root / "deaf.ended.json").read_text())["codes"] == [2, 2], first + second
+    assert first.startswith("Error: The 2 devices can't talk to each other") and not second
 
 
 def test_the_run_carries_on_after_a_rank_was_killed(faulty):

@@ -154,6 +154,8 @@ def _failure(scratch: Path) -> Failure:
         return failure
     logs = [*sorted(scratch.glob("*/*/*/stderr.log")), scratch / "torchrun.log"]
     texts = {log: log.read_text(errors="replace").strip() for log in logs}
+    if any("collective operation timeout" in text for text in texts.values()):  # NCCL then aborts the process
+        return Failure("A GPU waited longer than fit.timeout for the others. Raise it if they are only slow.")
     signalled = re.search(r"exitcode: -\d+\) local_rank: (\d+)(?s:.*)Signal \d+ \((\w+)\)", texts[logs[-1]])
     message = LOST.message if signalled or handed.exists() else "The training processes stopped without saying why."
     message += f" (Rank {signalled[1]} got {signalled[2]}.)" if signalled else ""

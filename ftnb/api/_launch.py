@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'checked_job', 'make_job', 'choose_for', 'launch']
 
-# %% ../../nbs/api/11_launch.ipynb #8b3b2cc7
+# %% ../../nbs/api/11_launch.ipynb #16b73980
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -24,7 +24,7 @@ from ..config._config import Config, with_defaults
 from ..data._prepare import Prepared, prepare
 from ..data._read import require_data
 from ..engine._choose import choose
-from ..engine._failure import NeedsTighterFit
+from ..engine._failure import Stranded
 from ..engine._fit import Fit, free_memory
 from ..engine._join import is_rank, together
 from ..engine._keeper import Keeper, checkpoint_bytes, require_room
@@ -171,8 +171,12 @@ def _explaining_shards() -> Iterator[None]:
         yield
     except ShardOutOfMemory as error:
         if fit := error.tighter:
-            raise NeedsTighterFit({"micro_tokens": fit.micro_tokens, "recompute": fit.recompute}) from None
-        raise InputError(
+            raise Stranded(
+                "A device ran out of memory. To carry on from the last checkpoint, run this with "
+                f"fit.micro_tokens={fit.micro_tokens} fit.recompute={fit.recompute}.",
+                {"micro_tokens": fit.micro_tokens, "recompute": fit.recompute},
+            ) from None
+        raise Stranded(
             f"An example of {error.tokens:,} tokens doesn't fit in memory even alone with every layer recomputed. "
             "Set fit.cpu_offload=true, use more devices, or lower data.max_length."
         ) from None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_rank', 'together']
 
-# %% ../../nbs/engine/32_join.ipynb #4f45ef62
+# %% ../../nbs/engine/32_join.ipynb #6e5b8023
 import atexit
 import os
 import signal
@@ -23,7 +23,7 @@ from torch import distributed as dist
 from .._errors import InputError
 from ..config._running import FitSettings
 from ..config._values import seconds
-from ._failure import Failure, RollCall
+from ._failure import Failure, RollCall, Stranded
 from ._world import ALONE, World
 from ..hardware._machine import Hardware
 
@@ -50,7 +50,7 @@ def _check(world: World, gpu: bool, limit: float) -> None:
     thread.join(limit)
     if results != [world.size]:
         found = f"gave {results[0]!r}" if results else f"got no answer in {limit:.0f} s"
-        raise InputError(
+        raise Stranded(
             f"The {world.size} devices can't talk to each other: a sum over all of them {found}. Try "
             "NCCL_P2P_DISABLE=1 on one machine, or NCCL_SOCKET_IFNAME on several; NCCL_DEBUG=INFO shows more. "
             "fit.devices=1 trains without them."

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Progress', 'lend_state', 'save_state', 'load_state']
 
-# %% ../../nbs/engine/11_state.ipynb #ccdfe167
+# %% ../../nbs/engine/11_state.ipynb #85e7410d
 import json
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -69,7 +68,9 @@ def _tensors(learner: Learner) -> Iterator[tuple[str, Tensor]]:
 # %% ../../nbs/engine/11_state.ipynb #c9496aa5
 def lend_state(learner: Learner) -> None:
     "What the other sharded ranks do while their leader calls `save_state`."
-    deque(_tensors(learner), maxlen=0)
+    for _, tensor in _tensors(learner):
+        if tensor.is_cuda:
+            torch.cuda.synchronize()  # NCCL's time-out runs from the asking, and the whole save may take longer
 
 # %% ../../nbs/engine/11_state.ipynb #6efb61f4
 def save_state(folder: Path, learner: Learner, progress: Progress) -> None:
