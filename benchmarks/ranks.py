@@ -22,11 +22,11 @@ from ftnb import Run
 from ftnb.models._load import quietly
 from ftnb.models._tiny import save_tiny
 
-# The full size has the layers of SmolLM2-135M.
+# The full size has eight of the layers of SmolLM2-135M.
 SHAPES = {
     "small": {"num_hidden_layers": 2},
     "full": {
-        "num_hidden_layers": 30,
+        "num_hidden_layers": 8,
         "hidden_size": 576,
         "intermediate_size": 1536,
         "num_attention_heads": 9,
@@ -35,7 +35,7 @@ SHAPES = {
         "initializer_range": 0.02,
     },
 }
-BATCH, WARM_UP, STEPS = 16, 2, 8
+BATCH, WARM_UP, STEPS = 16, 2, 10
 
 
 def write_rows(path):
@@ -53,6 +53,7 @@ def measure(root, devices, strategy):
     output = root / f"{strategy}-{devices}"
     settings = [f"model={root / 'model'}", f"data={root / 'rows.jsonl'}", f"run.output={output}", "data.eval_size=0"]
     settings += [f"train.batch_size={BATCH}", f"fit.devices={devices}", f"fit.strategy={strategy}", "fit.recompute=0"]
+    settings += [f"train.steps={STEPS}", "run.report_time=0"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "FTNB_CACHE": str(root / "cache")}
     command = [sys.executable, "-m", "ftnb", "train", *settings]
     subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)

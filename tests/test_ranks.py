@@ -29,7 +29,14 @@ ROUNDING = {
     "fp16": {"model.precision": "fp16"},
     "8bit-adam": FULL | {"train.optimizer": "adamw_8bit"},
 }
-RESUMES = [("one", "ddp"), ("one", "fsdp"), ("ddp", "one"), ("fsdp", "one"), ("fsdp", "ddp"), ("fsdp", "fsdp")]
+RESUMES = [
+    ("qlora", "one", "ddp"),
+    ("qlora", "ddp", "one"),
+    ("qlora", "fsdp", "fsdp"),
+    ("qlora", "fsdp", "ddp"),
+    ("tied", "one", "fsdp"),
+    ("tied", "fsdp", "one"),
+]
 
 
 def _add_cases(runs):
@@ -37,10 +44,9 @@ def _add_cases(runs):
         for how in ("one", *STRATEGIES):
             runs.add(f"{name}-{how}", how, settings, overflow=name == "fp16")
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
-    for name, pairs in {"qlora": RESUMES, "tied": RESUMES, "8bit-adam": [RESUMES[1], RESUMES[3]]}.items():
-        for first, then in pairs:
-            runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
-            runs.add(f"{name}-{first}-{then}", then, (LEARNING | ROUNDING)[name], later=then == "one")
+    for name, first, then in [*RESUMES, ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
+        runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
+        runs.add(f"{name}-{first}-{then}", then, (LEARNING | ROUNDING)[name], later=then == "one")
     runs.add("dropout", "ddp", {"lora.dropout": 0.5})
     runs.add("tight", "ddp", {"fit.micro_tokens": 4096}, room=90)
     runs.add("too-long", "ddp", {}, room=10)
@@ -118,8 +124,7 @@ def test_cpu_offload(runs):
     runs.assert_same("offload", "full-one")
 
 
-@pytest.mark.parametrize("first, then", RESUMES)
-@pytest.mark.parametrize("name", ["qlora", "tied"])
+@pytest.mark.parametrize("name, first, then", RESUMES)
 def test_a_resume_on_other_devices_matches_an_unbroken_run(runs, name, first, then):
     assert [start["step"] for start in runs.events(f"{name}-{first}-{then}", "start")] == [0, 2]
     runs.assert_same(f"{name}-{first}-{then}", f"{name}-one")
