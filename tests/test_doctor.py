@@ -2,6 +2,7 @@ import json
 import os
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -30,6 +31,7 @@ FLASH = Software(cuda="13.0", kernels=CU130.kernels, flash=True)
         (Hardware(), Software(driver=True), {}, "GPU", "warning", "pip install"),
         (Hardware(), Software(hidden=True), {}, "GPU", "note", "unset CUDA_VISIBLE_DEVICES"),
         (named_machine("p100"), CU130, {}, "GPU", "fault", "whl/cu126"),
+        (named_machine("p100"), replace(CU130, companions=("torchvision",)), {}, "GPU", "fault", '15" torchvision --'),
         (named_machine("p100"), CU126, {}, "GPU", "ok", "1 × P100"),
         (named_machine("p100"), CU126, {"model.quant": "8bit"}, "int8", "fault", "model.quant=4bit"),
         (named_machine("2xt4"), CU130, {}, "Precision", "note", "emulated"),
@@ -37,6 +39,8 @@ FLASH = Software(cuda="13.0", kernels=CU130.kernels, flash=True)
         (named_machine("a100"), CU130, {}, "Attention", "note", "pip install flash-attn"),
         (named_machine("a100"), FLASH, {}, "Attention", "ok", "flash-attn is installed"),
         (Hardware(platform="colab"), CU130, {}, "Output", "warning", "drive.mount"),
+        (Hardware(platform="colab"), CU130, {"run.output": "/content/drive/MyDrive/a"}, "Output", "warning", "mount"),
+        (Hardware(platform="kaggle"), CU130, {"run.output": "/kaggle/working2"}, "Output", "warning", "is lost"),
         (Hardware(platform="kaggle"), CU130, {}, "Output", "ok", "/kaggle/working/runs"),
         (Hardware(platform="kaggle"), CU130, {"run.output": "/tmp/run"}, "Output", "warning", "/kaggle/working"),
     ],

@@ -3,16 +3,17 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 
 import ftnb
 from ftnb._hub import model_config
 from ftnb.data._examples import Entry, Example, Examples, write_examples
-from ftnb.engine import _choose, _shell
+from ftnb.engine import _choose, _shell, _trace
 from ftnb.engine._demand import Demand
 from ftnb.engine._fit import Fit
-from ftnb.engine._memory import Estimator
+from ftnb.engine._memory import Estimator, loaded_bytes
 from ftnb.engine._prove import random_examples, real_peak
+from ftnb.engine._search import search, spare
 from ftnb.hardware._machine import GIB, Gpu, Hardware
 from ftnb.hardware._named import named_machine
 from ftnb.models._load import skeleton
@@ -84,6 +85,11 @@ def eight_b(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="module")
+def estimator(eight_b):
+    return Estimator(model_config(ftnb.Config(model=eight_b)))  # which keeps its traces
+
+
 @pytest.mark.parametrize(
     ("machine", "expected"),
     [
@@ -97,17 +103,15 @@ def eight_b(tmp_path_factory):
     ],
     ids=["p100", "t4", "2xt4", "2xt4, small host", "a100", "large cpu", "small cpu"],
 )
-def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, machine, expected):
+def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, estimator, machine, expected):
     config, demand = ftnb.Config(model=eight_b), Demand((512,) * 8, 512, 512)
-    choice, advice = _choose.planned(config, model_config(config), machine, demand, pytest.fail)
+    choice = search(config, estimator, machine, demand)
     chosen, fit = choice.config, choice.fit
     assert (chosen.model.quant, chosen.model.precision, chosen.fit.devices, chosen.fit.strategy) == expected
-    assert choice.memory.fits and not advice
+    assert choice.memory.fits
     assert fit.micro_tokens >= 1024
     if fit.recompute:
-        fewer = Estimator(model_config(config)).memory(
-            chosen, machine, demand, Fit(fit.micro_tokens, fit.recompute - 1)
-        )
+        fewer = estimator.memory(chosen, machine, demand, Fit(fit.micro_tokens, fit.recompute - 1))
         assert fewer.needed > fewer.capacity / (1 if machine.gpus else 2)
 
 
@@ -126,12 +130,49 @@ def test_real_shapes(shared, model, gpu, fits, quant, trained):
     assert bool(plan.advice) != fits
 
 
-def test_the_advised_length_is_the_longest_that_fits(eight_b):
-    def plan(length):
-        return ftnb.plan(model=eight_b, gpu="t4", data={"max_length": length})
+def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_b, estimator, monkeypatch):
+    traces, record = [], _trace._record
+    monkeypatch.setattr(_trace, "_record", lambda *arguments: traces.append(1) or record(*arguments))
+    advice = ftnb.plan(model=eight_b, gpu="t4", data={"max_length": 32768}).advice
+    assert len(traces) <= 7 and advice[-1] == "a machine such as a100"
+    length, config, t4 = (
+        int(advice[0].removeprefix("data.max_length=")),
+        ftnb.Config(model=eight_b),
+        named_machine("t4"),
+    )
+    assert search(config, estimator, t4, Demand((length,) * 8, length, length)).memory.fits
+    assert spare(config, estimator, t4, Demand((length + 128,) * 8, length + 128, length + 128)) < 0
 
-    (length,) = [int(change.partition("=")[2]) for change in plan(16384).advice if "max_length" in change]
-    assert plan(length).fits and not plan(length + 128).fits
+
+def test_a_mixtures_experts_are_counted_unquantised_and_the_user_is_told(examples, tmp_path):
+    Qwen3MoeConfig(num_hidden_layers=3).save_pretrained(tmp_path / "mixture")
+    machine = named_machine("a100")
+    config, *_, notices = choose(str(tmp_path / "mixture"), examples, machine, **{"model.quant": "4bit"})
+    assert "experts unquantised" in notices
+    architecture = model_config(config)
+    shapes = skeleton(config, architecture)
+    assert loaded_bytes(shapes, config) == pytest.approx(Estimator(architecture).weights(config, machine), rel=0.002)
+    assert loaded_bytes(shapes, config) > 1.9 * shapes.num_parameters()
+
+
+def test_a_host_too_small_to_load_a_sharded_model_is_warned_of(eight_b, examples):
+    machine = Hardware(named_machine("8xh200").gpus, ram=32 * GIB)
+    assert "host RAM" in choose(eight_b, examples, machine, method="full", fit={"strategy": "fsdp"})[-1]
+
+
+def test_wersa_from_scratch_is_planned_as_run(tiny):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 128}
+    config = ftnb.Config(
+        method="scratch",
+        model={"name": "wersa", "tokenizer": tiny, "overrides": sizes, "quant": "none", "precision": "fp32"},
+        data={"max_length": 512},
+        train={"batch_size": 2},
+        fit={"micro_tokens": 512, "recompute": 2},
+    )
+    plan = ftnb.plan(config)
+    assert plan.fits and plan.download_gib == 0, plan
+    real = real_peak(config, Hardware(), Fit(512, 2), random_examples([512, 512]))
+    assert plan.peak_gib * GIB == pytest.approx(real, rel=0.1)
 
 
 def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b):

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 # %% ../../nbs/api/15_plan.ipynb #512820d9
 def _workload(config: Config, notes: list[str]) -> "tuple[Demand, Work, int | None]":
     "The run's demand, its tokens and its steps. Where the steps aren't known, the tokens are those of one."
-    from ftnb.data._prepare import prepare
     from ftnb.engine._costs import Work
     from ftnb.engine._demand import assumed_demand, demand_of
     from ftnb.engine._steps import Steps
@@ -41,6 +40,8 @@ def _workload(config: Config, notes: list[str]) -> "tuple[Demand, Work, int | No
         notes.append(f"No data was given, so every row is taken to be {length:,} tokens long (data.max_length).")
         tokens = (steps or 1) * config.train.batch_size * length
         return assumed_demand(config), Work(tokens, tokens, length), steps
+    from ftnb.data._prepare import prepare
+
     examples = prepare(config, notes.append).train
     lengths, order = examples.lengths, Steps(len(examples), config.train, config.data.shuffle)
     epochs, rest = divmod(order.total, order.per_epoch)
@@ -87,7 +88,7 @@ def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
 # %% ../../nbs/api/15_plan.ipynb #331191d6
 def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
     from ftnb._hub import model_config
-    from ftnb.engine._choose import planned, verdict
+    from ftnb.engine._choose import cautions, planned, verdict
     from ftnb.engine._costs import hours, sizes
     from ftnb.engine._memory import capacity
     from ftnb.engine._scorer import decoder_layers
@@ -106,8 +107,7 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
     span, basis = hours(shapes, choice, hardware, work, here)
     on_disk = any(file.suffix in (".safetensors", ".bin") for file in Path(name).expanduser().glob("*"))
     costs = sizes(shapes, choice, hardware) | ({"download": 0} if on_disk else {})
-    if here and hardware.gpus and costs["host_ram"] > hardware.ram:
-        notes.append(f"This machine has only {hardware.ram / GIB:.1f} GiB of host RAM.")
+    notes += cautions(shapes, choice, hardware)
     return Plan(
         verdict=verdict(memory, hardware) if memory else "Whether it fits is not known.",
         model=name,

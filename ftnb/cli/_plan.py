@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['plan']
 
-# %% ../../nbs/cli/15_plan.ipynb #acf280c0
+# %% ../../nbs/cli/15_plan.ipynb #dc815a05
+import gc
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -18,13 +20,28 @@ _Gpu = Annotated[
     typer.Option(help="Plan for another machine: t4, 2xt4, p100, l4, a100, h100, 8xh200, or a size in GiB."),
 ]
 
+# %% ../../nbs/cli/15_plan.ipynb #19487eb2
+def _import_planner() -> None:
+    gc.disable()
+    try:
+        import_module("ftnb.engine._choose")
+        gc.freeze()
+    finally:
+        gc.enable()
+
 # %% ../../nbs/cli/15_plan.ipynb #85efdf59
 def plan(settings: Settings = None, gpu: _Gpu = None, as_json: AsJson = False) -> None:
     "See whether a run fits, and how long it takes, before downloading."
     from ftnb.api import _plan
     from ftnb.config._config import from_arguments
+    from ftnb.hardware._named import named_machine
+    from ftnb.hardware._platform import prepare_environment
 
     config = from_arguments(settings or [])
+    if gpu is not None:
+        named_machine(gpu)  # a misspelt name is refused before the wait
+    prepare_environment()  # the hub reads its cache folder when it is imported
+    _import_planner()
     if as_json:
         print_json(lambda: _plan.plan(config, gpu=gpu).to_dict())
     else:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Finding', 'Software', 'installed', 'int8_fault', 'diagnose', 'preflight']
 
-# %% ../../nbs/hardware/03_faults.ipynb #73d24b9e
+# %% ../../nbs/hardware/03_faults.ipynb #83202232
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from .._errors import InputError
@@ -32,7 +33,7 @@ class Finding:
     def __str__(self) -> str:
         return f"{self.text} {self.fix}".strip()
 
-# %% ../../nbs/hardware/03_faults.ipynb #ec93e680
+# %% ../../nbs/hardware/03_faults.ipynb #9b59e9cb
 @dataclass(frozen=True)
 class Software:
     "What is installed, as far as it bears on a GPU."
@@ -42,6 +43,7 @@ class Software:
     driver: bool = False
     hidden: bool = False  # by CUDA_VISIBLE_DEVICES
     flash: bool = False
+    companions: tuple[str, ...] = ()  # packages built for this very torch
 
 # %% ../../nbs/hardware/03_faults.ipynb #e4b85999
 def installed() -> Software:
@@ -54,15 +56,20 @@ def installed() -> Software:
         driver=shutil.which("nvidia-smi") is not None,
         hidden=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
         flash=find_spec("flash_attn") is not None,
+        companions=tuple(filter(find_spec, ("torchvision", "torchaudio"))),
     )
 
-# %% ../../nbs/hardware/03_faults.ipynb #1f2810ad
+# %% ../../nbs/hardware/03_faults.ipynb #ae334b35
 _SWITCH_ON = {
     "kaggle": "Choose Settings > Accelerator > GPU T4 x2.",
     "colab": "Choose Runtime > Change runtime type > T4 GPU.",
 }
-_REINSTALL = 'Run: pip install --force-reinstall "{}" --index-url https://download.pytorch.org/whl/{}'
-_OLD_TORCH, _NEW_TORCH = _REINSTALL.format("torch<2.15", "cu126"), _REINSTALL.format("torch", "cu130")
+
+# %% ../../nbs/hardware/03_faults.ipynb #a53cc3f6
+def _reinstall(software: Software, old: bool = True) -> str:
+    packages = " ".join(['"torch<2.15"' if old else "torch", *software.companions])
+    index = f"https://download.pytorch.org/whl/{'cu126' if old else 'cu130'}"
+    return f"Run: pip install --force-reinstall {packages} --index-url {index}"
 
 # %% ../../nbs/hardware/03_faults.ipynb #deb80578
 def _no_gpu(hardware: Hardware, software: Software) -> Finding:
@@ -70,12 +77,14 @@ def _no_gpu(hardware: Hardware, software: Software) -> Finding:
     if software.hidden:
         return Finding("GPU", "note", f"CUDA_VISIBLE_DEVICES hides any GPU, {slow}", "Run: unset CUDA_VISIBLE_DEVICES")
     if software.driver and not software.cuda:
-        return Finding("GPU", "warning", f"There is an NVIDIA driver but this torch has no CUDA, {slow}", _OLD_TORCH)
+        return Finding(
+            "GPU", "warning", f"There is an NVIDIA driver but this torch has no CUDA, {slow}", _reinstall(software)
+        )
     if hardware.platform in _SWITCH_ON:
         return Finding("GPU", "warning", f"No GPU is switched on, {slow}", _SWITCH_ON[hardware.platform])
     if software.driver:
         text = f"CUDA {software.cuda} finds no GPU, {slow} If nvidia-smi shows one, its driver may be too old."
-        return Finding("GPU", "warning", text, _OLD_TORCH)
+        return Finding("GPU", "warning", text, _reinstall(software))
     return Finding("GPU", "note", f"There is no NVIDIA GPU, {slow} That suits models of up to about 500M parameters.")
 
 # %% ../../nbs/hardware/03_faults.ipynb #efcf6108
@@ -92,7 +101,7 @@ def _cards(hardware: Hardware, software: Software) -> Iterator[Finding]:
             yield Finding("GPU", "ok", f"{hardware.gpus.count(gpu)} × {gpu.name}, {size}.")
         else:
             text = f"This torch, built for CUDA {software.cuda}, has no kernels for the {gpu.name}."
-            yield Finding("GPU", "fault", text, _OLD_TORCH if gpu.capability < (8, 0) else _NEW_TORCH)
+            yield Finding("GPU", "fault", text, _reinstall(software, old=gpu.capability < (8, 0)))
 
 # %% ../../nbs/hardware/03_faults.ipynb #4860a956
 def int8_fault(hardware: Hardware, quant: str) -> Finding | None:
@@ -129,9 +138,12 @@ def _attention(hardware: Hardware, software: Software) -> Finding:
 def _output(config: Config, hardware: Hardware) -> Finding:
     folder = config.run.output or runs_root(hardware)
     lasting = {"kaggle": "/kaggle/working", "colab": "/content/drive"}.get(hardware.platform)
-    if lasting and not os.path.realpath(folder).startswith(lasting):
+    inside = not lasting or Path(folder).expanduser().resolve().is_relative_to(lasting)
+    # Until Drive is mounted, a folder of that name is made on the local disk like any other.
+    unmounted = hardware.platform == "colab" and not os.path.ismount("/content/drive")
+    if unmounted or not inside:
         fix = f"Set run.output to a folder under {lasting}."
-        if hardware.platform == "colab" and not config.run.output:
+        if unmounted and (inside or not config.run.output):
             fix = 'Run first: from google.colab import drive; drive.mount("/content/drive")'
         return Finding("Output", "warning", f"The folder {folder} is lost when this session ends.", fix)
     return Finding("Output", "ok", f"Runs are saved in {folder}.")
