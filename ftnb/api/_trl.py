@@ -143,10 +143,10 @@ def trl_trainer(
     prepare_environment()
     config, hardware = to_config(config, settings), detect()
     _require_plain(config)
-    config = config if is_rank() else config.replace(fit={"devices": 1})
-    preflight(config, hardware, say)
-    with together(config.fit, hardware) as (world, _held):
-        job = world.in_turns(lambda: trl_job(config, hardware, say), turn=min(world.rank, 1))
+    asked = config if is_rank() else config.replace(fit={"devices": 1})
+    preflight(asked, hardware, say)
+    with together(asked.fit, hardware) as (world, _held):
+        job = world.in_turns(lambda: trl_job(asked, hardware, say), turn=min(world.rank, 1))
         config, _ = _resolved(job, Start(), world, say)
     arguments, intervals = _plain_arguments(job, trl_args or {})
     return build_trainer(job, config, world.size, say, [intervals, *callbacks], **arguments)[1]

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['name_of', 'function_named', 'importable']
 
-# %% ../../nbs/config/10_callables.ipynb #6634d74d
+# %% ../../nbs/config/10_callables.ipynb #31506c75
 import hashlib
 import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
@@ -71,7 +71,9 @@ def _imported(name: str) -> Callable[..., Any]:
             f"Can't import {module} for the reward {attribute}: {type(error).__name__}: {error}. "
             "Put the file in the current folder, or on PYTHONPATH."
         ) from None
-    found: Any = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), home)
+    found: Any = home
+    for part in attribute.split("."):
+        found = getattr(found, part, None)
     if not callable(found):
         raise InputError(
             f"{module} has no function {attribute}.{did_you_mean(attribute, dir(home))} Check preference.rewards, "

@@ -101,7 +101,7 @@ def trl_arguments(config: Config, hardware: Hardware, data: Judged, steps: int, 
         chunked_logprob._TRITON_AVAILABLE = False
     renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__  # in transformers 5.23
     recompute = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    machine = {
+    machine: dict[str, Any] = {
         "fp16": precision == "fp16",
         "bf16": precision == "bf16",
         "use_cpu": not gpu,
@@ -113,7 +113,7 @@ def trl_arguments(config: Config, hardware: Hardware, data: Judged, steps: int, 
         "logging_nan_inf_filter": False,
         "report_to": [],
     }
-    kind = {"sft": SFTConfig, "dpo": DPOConfig, "kto": KTOConfig, "grpo": GRPOConfig}[config.objective]
+    kind: Any = {"sft": SFTConfig, "dpo": DPOConfig, "kto": KTOConfig, "grpo": GRPOConfig}[config.objective]
     if unknown := [key for key in changes if key not in kind.__dataclass_fields__]:
         raise InputError(f"{unknown[0]} is not an argument of {kind.__name__}. See TRL's documentation of it.")
     chosen = machine | _batches(config, data, devices) | _optimisation(config, steps, gpu) | _objective(config)

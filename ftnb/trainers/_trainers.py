@@ -67,7 +67,7 @@ class KTOTrainer(_Shared, trl.KTOTrainer):
             return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         size, rows = args.per_device_train_batch_size, len(dataset)
         neighbours = [at - 1 if at % size else min(at + size, rows) - 1 for at in range(rows)]
-        return dataset.add_column("KL_completion_ids", dataset.select(neighbours)[:]["completion_ids"])
+        return Dataset.from_dict(dataset[:] | {"KL_completion_ids": dataset[neighbours]["completion_ids"]})
 
 # %% ../../nbs/trainers/02_trainers.ipynb #31564e4b
 class GRPOTrainer(_Shared, trl.GRPOTrainer):
