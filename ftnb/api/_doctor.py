@@ -105,6 +105,7 @@ _ADD_TOKEN = {
 # %% ../../nbs/api/18_doctor.ipynb #e016e009
 def _hub(name: str | None, hardware: Hardware) -> Iterator[Finding]:
     import huggingface_hub as hub
+    from huggingface_hub.utils._validators import validate_repo_id
 
     from ftnb._hub import fetching
 
@@ -112,7 +113,7 @@ def _hub(name: str | None, hardware: Hardware) -> Iterator[Finding]:
     asked, add_token = wanted or "HuggingFaceTB/SmolLM2-135M-Instruct", _ADD_TOKEN[hardware.platform]
     try:
         with fetching(asked, "model.name"):
-            hub.utils.validate_repo_id(asked)
+            validate_repo_id(asked)
             hub.get_hf_file_metadata(hub.hf_hub_url(asked, "config.json"), timeout=5)
     except InputError as error:
         text = scrubbed(str(error))

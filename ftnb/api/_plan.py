@@ -108,6 +108,7 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
     on_disk = any(file.suffix in (".safetensors", ".bin") for file in Path(name).expanduser().glob("*"))
     costs = sizes(shapes, choice, hardware) | ({"download": 0} if on_disk else {})
     notes += cautions(shapes, choice, hardware)
+    cost_fields: dict[str, Any] = {f"{name}_gib": size / GIB for name, size in costs.items()}
     return Plan(
         verdict=verdict(memory, hardware) if memory else "Whether it fits is not known.",
         model=name,
@@ -124,7 +125,7 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
         notes=notes,
         **_memory_fields(memory),
         **_time_fields(span, work.tokens, steps),
-        **{f"{name}_gib": size / GIB for name, size in costs.items()},
+        **cost_fields,
     )
 
 # %% ../../nbs/api/15_plan.ipynb #85efdf59

@@ -50,7 +50,7 @@ def _attention(config: Config, hardware: Hardware) -> _Result:
 def _memory(config: Config, hardware: Hardware, folder: Path) -> _Result:
     width, length = (1024, 1024) if hardware.gpus else (128, 256)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 4, "vocab_size": 8 * width}
-    name = save_tiny(folder / "wider", num_hidden_layers=5, initializer_range=0.02, **sizes)
+    name = save_tiny(folder / "wider", "llama", num_hidden_layers=5, initializer_range=0.02, **sizes)
     config, fit = config.replace(model={"name": name, "quant": "4bit"}), Fit(2 * length, recompute=2)
     demand = Demand((length,) * 4, length, length)
     planned = Estimator(model_config(config)).memory(config, hardware, demand, fit).peak

@@ -36,7 +36,10 @@ def _longest_that_fits(left: Callable[[int], int], too_long: int) -> int | None:
 # %% ../../nbs/engine/26_advice.ipynb #9cba01e3
 def _changes(config: Config, hardware: Hardware, stored_quantised: bool) -> Iterator[dict[str, Any]]:
     fit, lora = config.fit, config.method == "lora"
-    dials = {"micro_tokens": fit.micro_tokens, "recompute": "auto" if fit.recompute == "all" else fit.recompute}
+    dials: dict[str, object] = {
+        "micro_tokens": fit.micro_tokens,
+        "recompute": "auto" if fit.recompute == "all" else fit.recompute,
+    }
     if len(hardware.gpus) > 1:
         dials |= {"devices": fit.devices, "strategy": fit.strategy}
     yield from ({f"fit.{name}": "auto"} for name, value in dials.items() if value != "auto")

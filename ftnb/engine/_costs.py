@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Work', 'hours', 'host_ram', 'sizes']
 
-# %% ../../nbs/engine/28_costs.ipynb #d0310e36
+# %% ../../nbs/engine/28_costs.ipynb #ef67b7df
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -48,9 +49,10 @@ def _operations(shapes: PreTrainedModel, choice: Choice, work: Work) -> float:
     active = getattr(text, "num_experts_per_tok", None)
     weights = [p for layer in layers for p in layer.parameters()]
     inner = sum(p.numel() * (active / len(p) if active and p.ndim == 3 else 1) for p in weights)
-    head = shapes.get_input_embeddings().weight.numel()
+    embedding: Any = shapes.get_input_embeddings().weight
+    head = embedding.numel()
     passes, again = 2 if choice.config.method == "lora" else 3, choice.fit.recompute / max(len(layers), 1)
-    attention = 2 * shapes.get_input_embeddings().weight.shape[1] * _keys_seen(shapes, work.context)
+    attention = 2 * embedding.shape[1] * _keys_seen(shapes, work.context)
     per_token = 2 * inner * (passes + again) + attention * (3.5 + again)
     return float(work.tokens * per_token + work.trained_tokens * 2 * head * passes)
 
@@ -88,7 +90,7 @@ def hours(
 def _download(shapes: PreTrainedModel, choice: Choice) -> int:
     stored = getattr(shapes.config, "quantization_config", None) or {}
     bits = stored.get("bits") or (4 if stored.get("load_in_4bit") else 8) if stored else None
-    width = (shapes.config.dtype or torch.float32).itemsize
+    width = getattr(shapes.config.dtype, "itemsize", 4)
     return 0 if choice.config.method == "scratch" else weight_bytes(shapes, f"{bits}bit" if bits else "none", width)
 
 # %% ../../nbs/engine/28_costs.ipynb #cca96624

@@ -61,7 +61,7 @@ def gradient_error(config: Config, hardware: Hardware) -> float:
 # %% ../../nbs/engine/29_prove.ipynb #f4d25c68
 class _Kernels(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.seen: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -47,9 +47,10 @@ def _quantise(model: PreTrainedModel, quant: str, dtype: torch.dtype) -> None:
     setattr(model, f"is_loaded_in_{quant}", True)
     for module in model.modules():
         if isinstance(module, Linear4bit | Linear8bitLt):
-            module.weight.data = module.weight.data.to(dtype)
+            weight: Any = module.weight
+            weight.data = weight.data.to(dtype)
             with patch.dict(bnb.name2qmap, clear=True):  # or its cache would hand real layers a table without data
-                module.weight._quantize("meta")
+                weight._quantize("meta")
 
 # %% ../../nbs/engine/21_shell.ipynb #4ffc795d
 def _fake(tensor: Tensor) -> Tensor:
