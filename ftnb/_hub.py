@@ -71,13 +71,57 @@ def fetching(name: str, key: str) -> Iterator[None]:
     finally:
         retries.setLevel(level)
 
-# %% ../nbs/01_hub.ipynb #99eba3cc
-def _respelled(config: PreTrainedConfig, name: str, value: Any) -> tuple[str, Any]:
-    if name == "rope_theta" and hasattr(config, "rope_parameters"):
-        return "rope_parameters", {name: value}
-    if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
-        return "rope_parameters", {"rope_type" if key == "type" else key: each for key, each in value.items()}
-    return config.attribute_map.get(name, name), value
+# %% ../nbs/01_hub.ipynb #761256ac
+def _changed_rope(rope: dict[str, Any], change: Any) -> dict[str, Any]:
+    if layers := sorted(kind for kind, each in rope.items() if isinstance(each, dict)):
+        if not isinstance(change, dict) or change.keys() - layers:
+            raise ValueError(f"each kind of layer has its own RoPE, so set rope_parameters.{' or .'.join(layers)}")
+        return rope | {kind: _changed_rope(rope[kind], each) for kind, each in change.items()}
+    if change is None:  # no scaling
+        return {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if not isinstance(change, dict):
+        raise ValueError("rope_parameters holds settings by name, as in {rope_type: yarn, factor: 4.0}")
+    change = {"rope_type" if key == "type" else key: each for key, each in change.items()}
+    if "rope_type" in change:
+        if change["rope_type"] not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
+            raise ValueError(f"rope_type can't be {change['rope_type']}, only one of: {', '.join(kinds)}")
+        rope = {key: each for key, each in rope.items() if key != "type"}
+    if "factor" in change and (rope | change).get("rope_type", "default") == "default":
+        raise ValueError("RoPE's factor does nothing without a rope_type, such as yarn")
+    return rope | change
+
+# %% ../nbs/01_hub.ipynb #242cb9f0
+def _laid_over(config: PreTrainedConfig, overrides: dict[str, Any], prefix: str) -> dict[str, Any]:
+    values = config.to_dict()
+    for name, value in overrides.items():
+        key = config.attribute_map.get(name, name)
+        if name in ("rope_parameters", "rope_scaling", "rope_theta") and "rope_parameters" in values:
+            change = {name: value} if name == "rope_theta" else value
+            values["rope_parameters"] = _changed_rope(values["rope_parameters"] or {}, change)
+        elif key not in values:
+            inside = "text_config" in values and hasattr(config.get_text_config(), name)
+            hint = f" Did you mean {prefix}text_config.{name}?" if inside else did_you_mean(name, values)
+            raise InputError(f"{prefix}{name} is not a setting of {config.model_type} models.{hint}")
+        elif isinstance(value, dict) and isinstance(part := getattr(config, key, None), PreTrainedConfig):
+            values[key] = _overridden(part, value, f"{prefix}{name}.").to_dict()
+        else:
+            values[key] = values[key] | value if isinstance(value, dict) and isinstance(values[key], dict) else value
+    return values
+
+# %% ../nbs/01_hub.ipynb #b0da63b2
+_DERIVED_FROM = {
+    "layer_types": {"num_hidden_layers", "use_sliding_window", "max_window_layers"},
+    "head_dim": {"hidden_size", "num_attention_heads"},
+}
+
+# %% ../nbs/01_hub.ipynb #ed9181db
+def _without_stale(values: dict[str, Any], config: PreTrainedConfig, changed: set[str]) -> dict[str, Any]:
+    stale = {key for key, sources in _DERIVED_FROM.items() if sources & changed} - changed
+    fresh = {key: value for key, value in values.items() if key not in stale}
+    ungrouped = values.get("num_key_value_heads", 0) == getattr(config, "num_attention_heads", None)
+    if ungrouped and "num_attention_heads" in changed and "num_key_value_heads" not in changed:
+        fresh["num_key_value_heads"] = values["num_attention_heads"]
+    return fresh
 
 # %% ../nbs/01_hub.ipynb #7542b996
 def _check_sizes(config: PreTrainedConfig) -> None:
@@ -88,30 +132,13 @@ def _check_sizes(config: PreTrainedConfig) -> None:
     heads, shared = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
         raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared}).")
-    rope = getattr(config, "rope_parameters", None) or {}
-    if (kind := rope.get("rope_type", "default")) not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
-        raise ValueError(f"rope_type can't be {kind}, only one of: {', '.join(kinds)}.")
 
 # %% ../nbs/01_hub.ipynb #bb0f8222
-def _overridden(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
-    values = config.to_dict()
-    for name, given in overrides.items():
-        key, value = _respelled(config, name, given)
-        if key not in values:
-            raise InputError(
-                f"model.overrides.{name} is not a setting of {config.model_type} models.{did_you_mean(name, values)}"
-            )
-        values[key] = values[key] | value if isinstance(value, dict) and isinstance(values[key], dict) else value
-    # These were derived from the sizes; let the config derive them again.
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
-        values.pop("layer_types", None)
-    if {"hidden_size", "num_attention_heads"} & overrides.keys() and "head_dim" not in overrides:
-        values.pop("head_dim", None)
-    ungrouped = values.get("num_key_value_heads", 0) == getattr(config, "num_attention_heads", None)
-    if ungrouped and "num_attention_heads" in overrides and "num_key_value_heads" not in overrides:
-        values["num_key_value_heads"] = overrides["num_attention_heads"]
+def _overridden(
+    config: PreTrainedConfig, overrides: dict[str, Any], prefix: str = "model.overrides."
+) -> PreTrainedConfig:
     try:
-        changed = type(config).from_dict(values)
+        changed = type(config).from_dict(_without_stale(_laid_over(config, overrides, prefix), config, set(overrides)))
         _check_sizes(changed)
     except (errors.StrictDataclassError, ArithmeticError, KeyError, TypeError, ValueError) as error:
         cause = str(error.__cause__ or error).strip('"').rstrip(".")

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoConfig
 
 from ftnb import Config, InputError
 from ftnb._hub import model_config
@@ -220,3 +221,49 @@ def test_an_architecture_needs_scratch_and_a_tokenizer(tiny):
     for config in (Config(method="scratch", model="wersa"), Config(model={"name": "llama", "tokenizer": tiny})):
         with pytest.raises(InputError, match=r"method=scratch and model\.tokenizer"):
             model_config(config)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
+def overridden(kind, overrides, **stored):
+    AutoConfig.for_model(kind, **stored).save_pretrained("stored")
+    return model_config(Config(model={"name": "stored", "overrides": overrides}))
+
+
+def test_a_change_to_rope_keeps_the_models_theta_wherever_it_is_held():
+    expected, own = YARN | {"rope_theta": 123.0}, {"rope_type": "default", "rope_theta": 123.0}
+    by_layer = {"full_attention": own, "sliding_attention": own}
+    gemma = overridden("gemma3_text", {"rope_parameters": {"full_attention": YARN}}, rope_parameters=by_layer)
+    assert gemma.rope_parameters == {"full_attention": expected, "sliding_attention": own}
+    text = {"model_type": "mistral", "rope_parameters": own}
+    mistral = overridden("mistral3", {"text_config": {"rope_scaling": YARN}}, text_config=text)
+    assert mistral.text_config.rope_parameters == expected
+    for name in ("rope_scaling", "rope_parameters"):
+        assert overridden("qwen2", {name: None}, rope_parameters=dict(expected)).rope_parameters == own
+
+
+def test_a_sliding_window_reaches_the_layers():
+    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
+    assert overridden("qwen2", window, num_hidden_layers=2).layer_types == ["full_attention", "sliding_attention"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "complaint"),
+    [
+        ("gemma3_text", {"rope_scaling": YARN}, "set rope_parameters.full_attention or"),
+        ("gemma3_text", {"rope_theta": 5e5}, "set rope_parameters.full_attention or"),
+        ("qwen2", {"rope_scaling": {"factor": 4.0}}, "does nothing without a rope_type"),
+        ("qwen2", {"rope_scaling": "yarn"}, "holds settings by name"),
+        ("mistral3", {"rope_parameters": YARN}, "Did you mean model.overrides.text_config.rope_parameters"),
+        ("mistral3", {"text_config": {"hiden_size": 8}}, "^model.overrides.text_config.hiden_size is not a setting"),
+    ],
+)
+def test_an_override_that_would_do_nothing_is_refused(kind, overrides, complaint):
+    with pytest.raises(InputError, match=complaint):
+        overridden(kind, overrides)
+
+
+def test_an_older_file_may_keep_every_checkpoint():
+    Path("old.yaml").write_text("training: {save_total_limit: 0}")
+    assert Config.load("old.yaml").run.keep >= 10**6

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -173,20 +174,22 @@ def conversation(number):
     return [{"role": role, "content": content} for role, content in turns]
 
 
-@pytest.mark.parametrize("template", ["auto", "plain"])
-def test_phi4_keeps_the_order_of_the_file(command, template):
+@pytest.mark.parametrize(("template", "batch"), [("auto", 1), ("plain", 4)])
+def test_phi4_keeps_the_order_of_the_file(command, template, batch):
     order = [7, 2, 9, 4, 8, 1, 6, 3]
     rows = [{"id": f"chat-{n}", "prompt_number": n, "conversations": conversation(n)} for n in order]
     rows.insert(2, {"id": "chat-empty", "prompt_number": 0, "conversations": []})
     Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     command("init", "phi4-ordered-chat")
-    small = [f"model={save_tiny('phi', 'phi3')}", "data=chats.jsonl", "train.batch_size=1", "run.output=run"]
+    small = [f"model={save_tiny('phi', 'phi3')}", "data=chats.jsonl", f"train.batch_size={batch}", "run.output=run"]
     printed = command("train", "phi4-ordered-chat.yaml", *small, f"data.template={template}")
 
     run = ftnb.Run("run")
     lengths = [step["tokens"] for step in run.metrics()]  # each row's length gives it away
-    assert [(length - min(lengths)) / 3 + 1 for length in lengths] == order
-    assert all(f"chat-{n}" in name for n, name in zip(order, run.metrics("start")[0]["first_rows"], strict=False))
+    sums = [sum(order[at : at + batch]) for at in range(0, len(order), batch)]
+    assert [length - lengths[0] for length in lengths] == [3 * (each - sums[0]) for each in sums]
+    (proof,) = [line for line in printed.splitlines() if "First rows:" in line]
+    assert [int(n) for n in re.findall(r"chat-(\d)", proof)] == order[:batch]
     assert "8 of 9 rows kept" in printed and "chat-empty" in printed and "narrator" in printed
     assert printed.count("[RESEARCH INTRODUCTION] three") == 3  # the samples
 
@@ -218,7 +221,8 @@ def test_wersa_from_its_flags_resumes_and_answers_in_a_new_process(command, cli,
     flags += [f"model.overrides.{key}={value}" for key, value in (sizes | {"wersa_random_features": 16}).items()]
 
     printed = command(*flags, "--output_dir", "whole")
-    assert "outside the vocabulary" in printed and printed.count("perplexity") >= 12 and "slowly" not in printed
+    assert "outside the vocabulary" in printed and "slowly" not in printed
+    assert sum("perplexity" in line and "accuracy" in line for line in printed.splitlines()) >= 12
     steps = ftnb.Run("whole").metrics()
     assert sum(step["tokens"] for step in steps[:5]) == sum(map(len, rows))  # an epoch: none lost, no padding counted
     assert ftnb.Run("whole").metrics("start")[0]["examples"] == math.ceil(sum(map(len, rows)) / 16)
@@ -240,6 +244,27 @@ def test_wersa_from_its_flags_resumes_and_answers_in_a_new_process(command, cli,
     answered = subprocess.run(chat, input="Hello\n", capture_output=True, text=True, timeout=600)
     assert answered.returncode == 0, answered.stderr
     assert ftnb.Run("whole").chat("Hello", max_new_tokens=9) in answered.stdout.splitlines()
+
+
+def test_another_architecture_from_scratch_on_raw_text_loses_none(tiny):
+    text = "".join(f"Line {n} of the corpus.\n" for n in range(12)).strip()
+    Path("corpus.txt").write_text(text)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    run = ftnb.train(
+        method="scratch",
+        model={"name": "llama", "tokenizer": tiny, "overrides": sizes},
+        data={"path": "corpus.txt", "max_length": 32, "eval_size": 0},
+        train={"epochs": 3, "batch_size": 3, "lr": 1e-2},
+        run={"output": "run", "report_time": 0},
+    )
+    examples = prepare(run.config, print).train
+    blocks = [examples[index].ids.tolist() for index in range(len(examples))]
+    assert {len(block) for block in blocks[:-1]} == {32}
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    assert tokenizer.decode([token for block in blocks for token in block], skip_special_tokens=True) == text
+    model = AutoModelForCausalLM.from_pretrained("run/model")
+    assert (model.config.model_type, model.config.hidden_size) == ("llama", 32)
+    assert stock_loss(model, [torch.tensor([block]) for block in blocks]) < 0.8 * losses("run")[0]
 
 
 @pytest.mark.parametrize(

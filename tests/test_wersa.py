@@ -206,8 +206,9 @@ def test_the_auto_classes_load_what_was_saved(tmp_path, tied):
 
 def test_what_would_give_wrong_numbers_is_refused():
     model, ids = wersa(), tokens(1, 4)
-    with pytest.raises(ValueError, match="packed examples"):
-        model(ids, position_ids=torch.tensor([[0, 1, 0, 1]]))
+    for positions in ([0, 1, 0, 1], [0, 0, 1, 2]):
+        with pytest.raises(ValueError, match="packed examples"):
+            model(ids, position_ids=torch.tensor([positions]))
     with pytest.raises(ValueError, match="packed examples"):
         model(ids, attention_mask=torch.ones(1, 1, 4, 4))
     with pytest.raises(ValueError, match="can't use a DynamicCache"):

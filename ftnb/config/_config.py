@@ -87,7 +87,11 @@ class Config(Section):
     "The settings of a run. It can't be changed in place: `replace` makes a changed copy."
 
     version: Literal[1] = Field(1, description="The version of this format.")
-    objective: Literal["sft", "dpo", "kto", "grpo"] = Field("sft", description="sft learns to give the answers.")
+    objective: Literal["sft", "dpo", "kto", "grpo"] = Field(
+        "sft",
+        description="sft learns to give the answers; dpo learns from better and worse pairs, "
+        "kto from good and bad marks, and grpo from a reward.",
+    )
     method: Literal["lora", "full", "scratch"] = Field(
         "lora", description="Train an adapter, every weight, or every weight from a random start."
     )

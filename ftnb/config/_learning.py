@@ -21,7 +21,9 @@ Precision = Literal["fp32", "fp16", "bf16"]
 def _with_numbers(value: object) -> object:
     if isinstance(value, dict):
         return {key: _with_numbers(inner) for key, inner in value.items()}
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value) else value
+    if isinstance(value, list):
+        return [_with_numbers(inner) for inner in value]
+    return float(value) if isinstance(value, str) and re.fullmatch(r"-?\d+\.?\d*[eE][-+]?\d+", value) else value
 
 # %% ../../nbs/config/02_learning.ipynb #05bd2a84
 class ModelSettings(Section):

@@ -68,7 +68,7 @@ class _Training(_Lenient):
     max_grad_norm: Number = 1.0
     logging_steps: Whole = 10
     save_steps: Whole = 100
-    save_total_limit: Count = 2
+    save_total_limit: Whole = 2
     eval_steps: Whole = 100
     gradient_checkpointing: bool = True
     bf16: bool = False
@@ -139,7 +139,7 @@ def _settings(old: _File, quant: str) -> dict[str, Any]:
             "log_every": training.logging_steps,
             "save_every": training.save_steps,
             "eval_every": training.eval_steps,
-            "keep": training.save_total_limit,
+            "keep": training.save_total_limit or 1_000_000,  # to transformers, 0 is no limit
         },
         "fit": {"recompute": training.gradient_checkpointing},
     }

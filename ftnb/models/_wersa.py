@@ -78,7 +78,7 @@ class _Pretrained(PreTrainedModel):
 
 # %% ../../nbs/models/14_wersa.ipynb #31f85377
 def _padding_mask(attention_mask: Tensor | None, position_ids: Tensor | None, length: int) -> Tensor | None:
-    packed = attention_mask is None and position_ids is not None and bool((position_ids.diff() < 0).any())
+    packed = attention_mask is None and position_ids is not None and bool((position_ids.diff() < 1).any())
     if packed or (attention_mask is not None and attention_mask.ndim != 2):
         raise ValueError("WERSA can't keep packed examples apart. Pad them, with an attention_mask of [batch, time].")
     return None if attention_mask is None else attention_mask[:, -length:].bool()
