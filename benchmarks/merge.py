@@ -1,4 +1,4 @@
-"""How much memory a merge adds to the process, for a model of some size and for one with half its layers.
+"""How much memory a merge adds to the process, for a model of some size and for one with a sixth of its layers.
 
     python benchmarks/merge.py --gb 4
 
@@ -35,7 +35,10 @@ def shape(width, layers):
 
 
 def noise(tensor, dtype):
-    return Lazy(tuple(tensor.shape), dtype, lambda: torch.empty(tensor.shape, dtype=dtype).uniform_(-0.03, 0.03))
+    def load():  # 256 random rows over and over, since drawing them all takes long
+        return torch.empty(256, *tensor.shape[1:], dtype=dtype).uniform_(-0.03, 0.03)[torch.arange(len(tensor)) % 256]
+
+    return Lazy(tuple(tensor.shape), dtype, load)
 
 
 def prepare(config, architecture, adapter):
@@ -60,7 +63,9 @@ def measure(config, adapter, out):
 
 
 def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # Forking saves importing torch again, and the parent never holds a tensor.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -75,7 +80,7 @@ def main():
     print(
         f"{platform.machine()}, {torch.get_num_threads()} threads, rank 16 on every linear layer, quant {options.quant}"
     )
-    for count in (layers // 2, layers):
+    for count in (max(1, layers // 6), layers):
         with tempfile.TemporaryDirectory() as scratch:
             config = Config(model={"name": f"{scratch}/base", "quant": options.quant, "precision": "bf16"})
             size = in_new_process(prepare, config, shape(width, count), Path(scratch, "adapter"))

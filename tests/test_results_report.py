@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
@@ -208,11 +209,36 @@ def test_plain_text_is_continued(method, tiny):
     assert "Perplexity" in (run.path / "report.html").read_text()
 
 
-def test_other_objectives_measures_are_shown(run):
+def test_a_whole_model_answers_without_the_one_it_started_from(run):
     record = json.loads((run.path / "ftnb-run.json").read_text())
-    record["config"] |= {"objective": "dpo", "method": "lora"}
+    record["config"]["model"]["name"] = str(Path("gone").absolute())
     (run.path / "ftnb-run.json").write_text(json.dumps(record))
-    events = [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
-    write(run.path / "metrics.jsonl", [event | {"margin": event.get("step", 0) / 8} for event in events])
-    page = Page(run._repr_html_())
-    assert "margin0.000\n3.750" in page.text and "Other measures" in page.text and "Perplexity" not in page.text
+    assert run.config.model.name.endswith("gone") and _generate.can_hold(RunFolder(run.path))
+    assert run.chat("Knock 1") == "Who's there?"
+
+
+def test_dpo_is_compared_with_the_run_it_started_from_and_merges_whole(tiny):
+    model, steps = {"name": tiny, "precision": "fp32"}, {"steps": 2, "lr": 1e-2, "batch_size": 2}
+    first = ftnb.train(model=model, data=ROWS[:8], train=steps, run={"output": "sft", "report_time": 0})
+    pairs = [{"prompt": f"Knock {n}", "chosen": "Yes", "rejected": "No"} for n in range(8)]
+    run = ftnb.train(
+        objective="dpo",
+        model=model,
+        preference={"start_from": "sft"},
+        data={"path": pairs, "eval_size": 3},
+        train=steps,
+        run={"report_time": "5m"},
+    )
+    found, page = run_evaluation(RunFolder(run.path), finished=True), Page((run.path / "report.html").read_text())
+    assert found["before"]["loss"] == pytest.approx(math.log(2), abs=1e-4) and found["after"]["margin"] > 0
+    for shown in ("On 3 held-out examples", "Prefers the better answer", "Other measures"):
+        assert shown in page.text
+    assert "Perplexity" not in page.text and "No gain" not in page.text
+    prompts = [row["prompt"] for row in found["answers"]]
+    assert [row["before"] for row in found["answers"]] == first.generate(
+        prompts, max_new_tokens=found["max_new_tokens"]
+    )
+    assert run.evaluate(pairs, limit=0)["examples"] == 8
+    merged, ids = AutoModelForCausalLM.from_pretrained(run.export(dtype="f32")), torch.arange(3, 20)[None]
+    stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), run.result)
+    torch.testing.assert_close(merged(ids).logits, stock(ids).logits, atol=1e-4, rtol=0)

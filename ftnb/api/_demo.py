@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['run_demo']
 
-# %% ../../nbs/api/20_demo.ipynb #293427ff
+# %% ../../nbs/api/20_demo.ipynb #0f1338b1
 import json
 import random
+from typing import Any
 
 from .._errors import printable
 from ._train import train
-from ..results._generate import answer, trained_model
+from ..results._findings import saved_answers
 from ..run._folder import RunFolder
 
 # %% ../../nbs/api/20_demo.ipynb #3dfa31a3
@@ -34,17 +35,15 @@ def _rows(count: int) -> list[dict[str, str]]:
     return rows
 
 # %% ../../nbs/api/20_demo.ipynb #9910ec36
-def _scoreboard(rows: list[dict[str, str]], answers: dict[str, list[str]]) -> str:
+def _scoreboard(answers: list[dict[str, Any]]) -> str:
     lines = []
-    for index, row in enumerate(rows[:3]):
-        shown = {"message": row["prompt"], "wanted": row["response"]} | {
-            when: said[index] for when, said in answers.items()
-        }
+    for row in answers[:3]:
+        shown = {"message": row["prompt"][-1]["content"]} | {key: row[key] for key in ("wanted", "before", "after")}
         lines += ["", *(f"{name:>8}  {' '.join(text.split())[:100]}" for name, text in shown.items())]
-    lines += ["", f"Exact match on {len(rows)} held-out synthetic messages:"]
-    for when, said in answers.items():
-        right = sum(text == row["response"] for text, row in zip(said, rows, strict=True))
-        lines.append(f"{when:>8}  {right} of {len(rows)} ({right / len(rows):.0%})")
+    lines += ["", f"Exact match on {len(answers)} held-out synthetic messages:"]
+    for when in ("before", "after"):
+        right = sum(row[when] == row["wanted"] for row in answers)
+        lines.append(f"{when:>8}  {right} of {len(answers)} ({right / len(answers):.0%})")
     return printable("\n".join(lines))
 
 # %% ../../nbs/api/20_demo.ipynb #05640307
@@ -57,10 +56,10 @@ def run_demo(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         model={"name": model, "quant": "4bit"},
         data={"path": rows[30:], "eval_path": rows[:30]},
         train={"batch_size": 4, "lr": 1e-3},
+        run={"report_time": "10m"},
         fit={"devices": 1},
     )
     if run.status == "finished":
-        print("\nAnswering the held-out messages, without the adapter and with it…", flush=True)
-        trained, prompts = trained_model(RunFolder(run.path)), [row["prompt"] for row in rows[:30]]
-        answers = {when: answer(*trained, prompts, 32, base=when == "before") for when in ("before", "after")}
-        print(_scoreboard(rows[:30], answers))
+        answers = saved_answers(RunFolder(run.path)).get("answers", [])
+        whole = [row for row in answers if "time" not in (row["before_end"], row["after_end"])]
+        print(_scoreboard(whole if len(whole) == 30 else run.evaluate()["answers"]))

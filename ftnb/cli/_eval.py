@@ -36,4 +36,4 @@ def eval(
     if as_json:
         print_json(found)
     else:
-        print(as_text(found(), opened.config.objective))
+        print(as_text(found()))

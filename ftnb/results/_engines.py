@@ -144,7 +144,7 @@ def _serving(command: list[str], environment: dict[str, str], port: int, health:
 def _program(name: str, model: Path) -> str:
     if (path := shutil.which(name)) is None:
         raise CantRun(f"{name} isn't on the PATH")
-    _require_memory(model.stat().st_size, sum(free_bytes()))
+    _require_memory(model.stat().st_size, max(free_bytes()))  # not both: a build may have no use for the GPU
     return path
 
 # %% ../../nbs/results/11_engines.ipynb #c41ad8a4
@@ -177,10 +177,8 @@ def in_llama_cpp(path: Path, trial: Trial) -> list[Heard | None]:
             ids = call("/tokenize", content=text, add_special=True)["tokens"]
         return Heard(ids, _completion(call, ids, trial.max_new_tokens))
 
-    command, port = (
-        [_program("llama-server", path), "--model", str(path), "--ctx-size", str(trial.context)],
-        _free_port(),
-    )
+    command = [_program("llama-server", path), "--model", str(path), "--ctx-size", str(trial.context)]
+    port = _free_port()
     command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--jinja"]
     command += ["--threads", str(torch.get_num_threads())]
     # It would keep up to 8 GiB of earlier prompts. As variables, these settings are ignored by builds that lack them.

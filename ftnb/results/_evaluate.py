@@ -160,7 +160,10 @@ def evaluate(
         raise InputError("The metric needs rows with a prompt and an answer, and none of these has both.")
     examples = data.held_out if has_loss else None
     found = before_and_after(folder, cases, examples, max_new_tokens=max_new_tokens, metric=metric)
-    found |= {"examples": len(data.held_out), "warnings": warnings_for(found, config.objective)}
+    found["examples"] = len(data.held_out) // (2 if config.objective == "dpo" and not has_loss else 1)
+    found["warnings"] = warnings_for(found, "loss" if config.objective == "sft" else None)
+    if config.objective != "sft":
+        found["notes"].append(f"The measures of {config.objective} itself are taken in training. See report.html.")
     if page:
         subtitle = f"{saved.name} on {path or 'its held-out rows'}"
         with aside(page) as draft:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Order', 'exportable', 'origin', 'is_current', 'export']
 
-# %% ../../nbs/results/13_export.ipynb #40a9c45b
+# %% ../../nbs/results/13_export.ipynb #45c1043c
 import errno
 import hashlib
 import os
@@ -26,7 +26,7 @@ from ..data._chat import ChatFormatter
 from ..models._load import weights_fingerprint
 from ._engines import in_llama_cpp, in_ollama, in_transformers, run_tool
 from ._findings import weights_id
-from ._generate import finished_result, saved_formatter, saved_model
+from ._generate import finished_result, forget_models, saved_formatter, saved_model
 from ._merge import Merged, merge, natural_dtype, write_merged
 from ._modelfile import modelfile
 from ._verify import Verdict, verify
@@ -155,11 +155,8 @@ def _require_tools(order: Order) -> None:
 def _write_gguf(
     draft: Path, merged: Merged, formatter: ChatFormatter, natural: torch.dtype, order: Order, notify: Notify
 ) -> None:
-    (write, scratch), dtype, path = (
-        _gguf_writer(merged, formatter, natural, notify),
-        str(order.dtype),
-        draft / order.file_name,
-    )
+    write, scratch = _gguf_writer(merged, formatter, natural, notify)
+    dtype, path = str(order.dtype), draft / order.file_name
     bits = _BITS.get(dtype) or 16 + _QUANTIZED[dtype]
     _require_space(draft, merged.size(torch.uint8) * bits / 8 + scratch)
     if dtype in _BITS:
@@ -203,6 +200,7 @@ def _merged(folder: RunFolder, saved: Path, order: Order) -> Merged:
 
 # %% ../../nbs/results/13_export.ipynb #d4fa29e9
 def _build(folder: RunFolder, saved: Path, draft: Path, order: Order, check: bool, notify: Notify) -> list[str]:
+    forget_models()  # merging needs room, on the GPU too
     merged, formatter = _merged(folder, saved, order), saved_formatter(folder, saved)
     natural = natural_dtype(folder.config(), merged)
     draft.mkdir()

@@ -67,7 +67,8 @@ def run_evaluation(folder: RunFolder, finished: bool) -> Evaluation:
         if event and config.objective == "sft":
             logged = loss_figures(event.get("loss"), event.get("accuracy")) | logged
         found[when] = logged | found.get(when, {})
-    return found | {"warnings": _curve_warnings(events, step) + warnings_for(found, config.objective, finished)}
+    gain = None if not finished else "reward" if config.objective == "grpo" else "loss"
+    return found | {"warnings": _curve_warnings(events, step) + warnings_for(found, gain)}
 
 # %% ../../nbs/results/02_findings.ipynb #a891950f
 def _curve_warnings(events: list[Event], step: int) -> list[str]:
@@ -100,11 +101,11 @@ def _loss_warnings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [f"No gain: the held-out loss went from {was:.3f} to {now:.3f}. {fix}"]
 
 # %% ../../nbs/results/02_findings.ipynb #c8b4e404
-def warnings_for(found: Evaluation, objective: str, finished: bool = True) -> list[str]:
-    "What is wrong with these figures and answers."
+def warnings_for(found: Evaluation, gain: str | None) -> list[str]:
+    "What is wrong with these figures and answers. `gain` is what should have improved: loss, reward or nothing."
     before, after = found["before"], found["after"]
-    warnings = _loss_warnings(before, after) if finished and objective != "grpo" else []
-    if finished and after.get("reward", math.inf) <= before.get("reward", -math.inf):
+    warnings = _loss_warnings(before, after) if gain == "loss" else []
+    if gain == "reward" and after.get("reward", math.inf) <= before.get("reward", -math.inf):
         warnings.append(f"No gain: the held-out reward went from {before['reward']:.3f} to {after['reward']:.3f}.")
     if after.get("stopped", 1) < 0.9:
         warnings.append(
@@ -120,9 +121,18 @@ def warnings_for(found: Evaluation, objective: str, finished: bool = True) -> li
         warnings.append("Answers stop early: most are under a quarter as long as the wanted ones.")
     return warnings
 
-# %% ../../nbs/results/02_findings.ipynb #09b73551
-_LABELS = {"loss": "Loss", "perplexity": "Perplexity", "accuracy": "Token accuracy", "exact_match": "Exact match"}
-_LABELS |= {"stopped": "Stops by itself", "metric": "Your metric"}
+# %% ../../nbs/results/02_findings.ipynb #416ca992
+_LABELS = {
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "accuracy": "Token accuracy",
+    "preference_accuracy": "Prefers the better answer",
+    "margin": "Margin",
+    "reward": "Reward",
+    "exact_match": "Exact match",
+    "stopped": "Stops by itself",
+    "metric": "Your metric",
+}
 
 # %% ../../nbs/results/02_findings.ipynb #93c4dea4
 def _cell(figures: dict[str, Any], key: str) -> str:
@@ -130,28 +140,21 @@ def _cell(figures: dict[str, Any], key: str) -> str:
         return "–"
     if count := figures.get({"exact_match": "short", "stopped": "answered"}.get(key, "")):
         return f"{round(value * count)} of {count} ({value:.0%})"
-    return (
-        f"{value:.1%}"
-        if key == "accuracy"
-        else f"{value:,.{3 if abs(value) < 100 else 0}f}"
-        if value < 1e9
-        else f"{value:.1e}"
-    )
+    if key.endswith("accuracy"):
+        return f"{value:.1%}"
+    return format(value, ".3f" if abs(value) < 100 else ",.0f" if abs(value) < 1e9 else ".1e")
 
 # %% ../../nbs/results/02_findings.ipynb #ccbef758
-def table(found: Evaluation, objective: str = "sft") -> list[tuple[str, str, str]]:
+def table(found: Evaluation) -> list[tuple[str, str, str]]:
     "Each measure's name, and its value before and after, as text."
-    keys = dict.fromkeys([*found["after"], *found["before"]])
-    order = [key for key in _LABELS if key in keys] + [
-        key for key in keys if key not in {*_LABELS, "answered", "short"}
-    ]
-    labels = _LABELS | ({} if objective == "sft" else {"accuracy": "Accuracy"})
-    return [(labels.get(key, key), _cell(found["before"], key), _cell(found["after"], key)) for key in order]
+    keys = (found["after"] | found["before"]).keys() - {"answered", "short"}
+    order = [key for key in _LABELS if key in keys] + sorted(keys - _LABELS.keys())
+    return [(_LABELS.get(key, key), _cell(found["before"], key), _cell(found["after"], key)) for key in order]
 
 # %% ../../nbs/results/02_findings.ipynb #45dd0c29
-def as_text(found: Evaluation, objective: str = "sft") -> str:
+def as_text(found: Evaluation) -> str:
     "The table, the warnings and the notes, for a terminal."
-    rows = [("", "before", "after"), *table(found, objective)]
+    rows = [("", "before", "after"), *table(found)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{name:<{widths[0]}}  {was:>{widths[1]}}  {now:>{widths[2]}}" for name, was, now in rows]
     lines = lines if rows[1:] else []

@@ -50,7 +50,8 @@ def _answers(folder: RunFolder, setting: str, notify: Notify) -> Evaluation:
             raise InputError("the model doesn't fit in one device's free memory")
         if budget > 5:
             notify(f"Answering held-out prompts for the report, for up to {budget:.0f} s (run.report_time)…")
-        return {"examples": len(data.held_out), **before_and_after(folder, cases_in(data, 32), seconds=budget)}
+        examples = len(data.held_out) // (2 if folder.config().objective == "dpo" else 1)  # a pair is stored as two
+        return {"examples": examples, **before_and_after(folder, cases_in(data, 32), seconds=budget)}
     except Exception as error:  # the curves and the losses are still worth a report
         return {"notes": [f"No prompts were answered: {_why(error)}. `ftnb eval` tries again."]}
 
@@ -66,7 +67,7 @@ def _report(folder: RunFolder, setting: str, notify: Notify) -> None:
         found = run_evaluation(folder, finished=True)
         with aside(folder.path / REPORT) as draft:
             draft.write_text(as_page(run_report(folder, found, "finished")), "utf-8")
-        notify(f"The report is {folder.path / REPORT}\n{as_text(found, folder.config().objective)}".rstrip())
+        notify(f"The report is {folder.path / REPORT}\n{as_text(found)}".rstrip())
 
 # %% ../../nbs/results/15_finish.ipynb #67a1011a
 def _merge(folder: RunFolder, notify: Notify) -> None:

@@ -150,10 +150,8 @@ def _encoded(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> NDArray[n
 # %% ../../nbs/results/08_gguf.ipynb #f2f76a9e
 def write_gguf(path: Path, plan: Plan, vocabulary: Vocabulary, dtype: str) -> None:
     "Writes the file, one tensor at a time. `dtype` is f32, f16, bf16 or q8_0."
-    writer, kinds = (
-        GGUFWriter(path, plan.family),
-        {name: _stored_as(t.shape, dtype) for name, t in plan.tensors.items()},
-    )
+    writer = GGUFWriter(path, plan.family)
+    kinds = {name: _stored_as(lazy.shape, dtype) for name, lazy in plan.tensors.items()}
     # llama.cpp strips white space after special tokens, as Phi-3's tokenizer does, only if the name says so.
     writer.add_name("phi-3 fine-tune" if vocabulary.strips_after_specials else "fine-tune")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])

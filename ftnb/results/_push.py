@@ -45,6 +45,7 @@ def _shared_settings(config: Config) -> dict[str, Any]:
 def model_card(config: Config, found: Evaluation, what: str, progress: str) -> str:
     "The README of the repository."
     base = None if config.method == "scratch" else _hub_name(config.model.name)
+    what = "gguf" if what == "ollama" else what
     library = {"adapter": "peft", "gguf": "gguf"}.get(what, "transformers")
     header: dict[str, Any] = {
         "library_name": library,
@@ -58,7 +59,7 @@ def model_card(config: Config, found: Evaluation, what: str, progress: str) -> s
     lines = [f"{kind}, trained with ftnb from {'random weights' if config.method == 'scratch' else start} {progress}."]
     if what == "adapter" and config.model.quant != "none":
         lines += ["", f"It was trained on the base in {config.model.quant} (bitsandbytes), and works best on that."]
-    if rows := table(found, config.objective):
+    if rows := table(found):
         lines += ["", "## On held-out rows", "", "| | Before | After |", "|---|--:|--:|"]
         lines += [f"| {' | '.join(row)} |" for row in rows]
         lines += ["", "Measured on the model as it was trained, before any merging or conversion."]
@@ -100,14 +101,15 @@ def _uploading(repo: str) -> Iterator[None]:
         raise InputError("Can't reach Hugging Face. Check the network, and push again.") from None
 
 # %% ../../nbs/results/14_push.ipynb #fb128d65
-def _present_files(api: HfApi, repo: str, public: bool) -> set[str]:
+def _present_files(api: HfApi, repo: str, public: bool) -> tuple[set[str], bool]:
+    "The files in `repo`, and whether it is or will be private."
     try:
         info = api.model_info(repo)
     except errors.RepositoryNotFoundError:
-        return set()
+        return set(), not public
     if not info.private and not public:
         raise InputError(f"{repo} exists and is public. Pass --public to upload there, or name another repository.")
-    return {file.rfilename for file in info.siblings or ()}
+    return {file.rfilename for file in info.siblings or ()} - {".gitattributes"}, bool(info.private)
 
 # %% ../../nbs/results/14_push.ipynb #52cb5063
 def _require_valid(repo: str, what: str, dtype: str | None) -> None:
@@ -144,7 +146,7 @@ def push(
     order = None if what == "adapter" else Order(what, dtype)
     with _uploading(repo):
         repo = repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
-        present = _present_files(api, repo, public) - {".gitattributes"}
+        present, private = _present_files(api, repo, public)
     if present and not overwrite:
         raise InputError(
             f"{repo} already holds {min(present)}. Pass --overwrite to update it, or name another repository."
@@ -170,7 +172,7 @@ def push(
     with _uploading(repo):
         address = api.create_repo(repo, private=not public, exist_ok=True)
         api.create_commit(repo, changes, commit_message=f"Upload the {what} model with ftnb")
-    notify(f"Pushed {len(files)} files to {address}" + ("" if public else ", which is private") + ".")
+    notify(f"Pushed {len(files)} files to {address}" + (", which is private" if private else "") + ".")
     return str(address)
 
 # %% ../../nbs/results/14_push.ipynb #2fda1734

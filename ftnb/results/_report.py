@@ -102,7 +102,7 @@ def render(found: Evaluation, config: Config, title: str, subtitle: str, picture
         subtitle=subtitle,
         found=found,
         heading=f"On {found['examples']:,} held-out examples" if found.get("examples") else "On held-out rows",
-        figures=table(found, config.objective),
+        figures=table(found),
         pictures=encoded,
         rows=rows,
         columns=[column for column in ("wanted", "before", "after") if any(row[column] is not None for row in rows)],

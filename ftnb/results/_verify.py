@@ -83,6 +83,8 @@ def _answer_findings(
     pairs: Sequence[tuple[Case, Heard]], own: dict[int, Reply], model: Model, tokenizer: Any
 ) -> tuple[list[str], list[str], float]:
     rows = [(case, heard, own[id(case)]) for case, heard in pairs if own[id(case)].end != "time"]
+    if not rows:
+        return ["its answers weren't compared, since the trained model finished none in time"], [], 0
     same = sum(_words(heard, tokenizer) == reply.text(tokenizer) for _, heard, reply in rows)
     facts, worries, regrets = [f"the same answer to {same} of {len(rows)}"], [], []
     for case, heard, reply in rows:
