@@ -26,6 +26,16 @@ CELLS = [
     "run = ftnb.train(form.config, train={'steps': 620})",
     "run.watch()",
 ]
+# Until the test has paused it, the form's launch takes a second a step, so no machine finishes before the click.
+BRAKE = """
+import sys, time
+if "train" in sys.orig_argv:
+    from ftnb.run._folder import RunFolder
+    def log(self, event, log=RunFolder.log):
+        log(self, event)
+        time.sleep(event["event"] == "step")
+    RunFolder.log = log
+"""
 
 
 @pytest.fixture
@@ -45,7 +55,11 @@ def lab(tmp_path, tiny):
     options = ["--ip=127.0.0.1", "--port=0", "--no-browser", "--allow-root", "--expose-app-in-browser"]
     options += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
     options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    environment = os.environ | own | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
+    options += [f"--MappingKernelManager.kernel_info_timeout={SLOW // 1000}"]
+    (brake := tmp_path / "brake").mkdir()
+    (brake / "sitecustomize.py").write_text(BRAKE)
+    path = os.pathsep.join(filter(None, [str(brake), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | own | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
     with (tmp_path / "lab.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options]
         server = subprocess.Popen(command, cwd=work, env=environment, stdout=log, stderr=log)
@@ -144,6 +158,7 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     (log,) = tmp_path.glob("work/runs/*/metrics.jsonl")
     assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 600
 
+    shutil.rmtree(tmp_path / "brake")
     resume.click()
     says(board, re.compile(r"step [2-6]\d\d of 600"))
     look(page, "7-running", form)
@@ -165,7 +180,8 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
         says(output.locator(".ftnb-board"), re.compile("Finished.*step 620 of 620"))
         playwright.expect(output.locator(".ftnb-png")).to_be_hidden()
         look(page, f"9-cell-{index}", output)
-    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("() => { window.jupyterapp.shell.currentWidget.context.save().then(() => { window.saved = true }) }")
+    page.wait_for_function("window.saved")  # evaluate would wait for ever behind a dialog
     for cell in nbformat.read(tmp_path / "work/visit.ipynb", 4).cells:
         (saved,) = [output.data for output in cell.outputs if "image/png" in output.get("data", {})]
         assert saved["text/plain"].startswith("Finished at step 6")

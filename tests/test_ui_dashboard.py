@@ -2,12 +2,14 @@ import math
 import re
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from IPython.core.events import EventManager, available_events
 
-from ftnb.monitor import _dashboard
+from ftnb.monitor import _dashboard, _memory, _progress
 from ftnb.monitor._board import Board, board_html, board_text
 from ftnb.monitor._charts import Curve, Series, chart
 from ftnb.run._folder import RunFolder
@@ -87,6 +89,26 @@ def test_a_resumed_launch_shows_its_earlier_steps_and_is_not_redrawn_at_each(pag
     display({"event": "end", "status": "finished", "step": 200})
     assert [bucket.step for bucket in display._board.series["step", "loss"].buckets] == list(range(1, 201))
     assert set(pages[-1]) == {"text/html", "image/png", "text/plain"}
+
+
+def test_the_gpu_figure_follows_a_new_peak(monkeypatch):
+    gpu, board = {"index": 0, "total": 2000}, Board()
+    monkeypatch.setattr(_memory, "_peak", lambda: gpu["peak"])
+    monkeypatch.setattr(_memory, "_gpus", lambda cuda: [gpu])
+    monitor, shown = _memory.MemoryMonitor(report=board), []
+    for number, gpu["peak"] in enumerate([1000, 1020, 1040, 1040, 1900], 1):
+        monitor(step(number))
+        shown.append(board.memory["GPU 0 peak"][0])
+    assert shown == [1000, 1000, 1040, 1040, 1900]
+
+
+def test_the_heartbeat_ends_with_a_cell_whose_trainer_raised(monkeypatch):
+    events = EventManager(None, available_events)
+    monkeypatch.setattr(_progress, "kernel", lambda: SimpleNamespace(shell=SimpleNamespace(events=events)))
+    over = _progress.start_heartbeat()
+    assert not over.is_set()
+    events.trigger("post_run_cell", None)
+    assert over.is_set()
 
 
 def test_watching_follows_a_live_run_to_its_end(pages):

@@ -226,6 +226,31 @@ def test_quick_buttons_follow_a_launch_through_a_restart_and_a_kill(unchecked, m
     assert enabled(ftnb.configure(data="a.csv", run={"start_over": True})) == ["Start"]
 
 
+FINISHING = (
+    STAND_IN.replace("paused", "finished")
+    + """
+print(input(), "The trained result is safe in run.")
+"""
+)
+
+
+def test_quick_the_report_is_waited_for_and_its_failure_shown(unchecked, monkeypatch):
+    def spawn(_, **streams):
+        return _checker.spawn(["-c", FINISHING], **streams | {"stdin": subprocess.PIPE})
+
+    monkeypatch.setattr(_launcher, "spawn", spawn)
+    form = ftnb.configure(data="a.csv")
+    button(form, "Start").click()
+    until(lambda: enabled(form) == ["Pause"] and form._launcher.state == "running")
+    button(form, "Pause").click()
+    button(form, "Pause").click()  # a double click must not end the process
+    until(lambda: "Writing the report" in html(form) or not form._launcher.active)
+    assert form._launcher.state == "finishing" and enabled(form) == []
+    form._launcher._process.communicate(b"The merge FAILED.\n")
+    until(lambda: "The merge FAILED." in html(form))
+    assert form._launcher.state == "finished" and "Compare" in [getattr(x, "description", "") for x in widgets_in(form)]
+
+
 def test_quick_a_refused_or_cancelled_launch_can_be_started_again(unchecked):
     form = ftnb.configure(data="missing.csv")
     button(form, "Start").click()

@@ -57,9 +57,14 @@ def memory_text(reading: Event) -> str:
     rank = f" of rank {reading['rank']}" if "rank" in reading else ""
     return f"Memory{rank} {reading.get('when', 'now')}: {'; '.join(parts)}."
 
+# %% ../../nbs/monitor/01_memory.ipynb #5cb39fdf
+def _peak() -> int:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return int(cuda.max_memory_allocated()) if cuda and cuda.is_initialized() else 0
+
 # %% ../../nbs/monitor/01_memory.ipynb #3dbfa63b
 class MemoryMonitor(AsCallback):
-    """A listener that reads GPU, host and disk memory at the start, every so often, and at the end.
+    """A listener that reads GPU, host and disk memory at the start, every so often, at a new peak, and at the end.
 
     `every` is a count of steps or a time. Readings are printed, or passed to `report` as `memory` events.
     It also works in `callbacks=[...]` of a transformers or TRL trainer.
@@ -68,16 +73,18 @@ class MemoryMonitor(AsCallback):
     def __init__(self, every: int | str = "15m", *, report: Listener | None = None) -> None:
         self._cadence = Cadence(every)
         self._report = report or (lambda reading: say(memory_text(reading)))
-        self._disk, self._stepped = ".", False
+        self._disk, self._stepped, self._peak = ".", False, 0
 
     def __call__(self, event: Event) -> None:
         kind, step = event.get("event"), event.get("step") or 0
         if kind == "start":
             self._disk, self._stepped, when = event.get("output") or ".", False, "after loading"
-        elif kind == "step" and (self._cadence.due(step) or not self._stepped):
+        elif kind == "step" and (self._cadence.due(step) or not self._stepped or _peak() > 1.03 * self._peak):
             self._stepped, when = True, f"at step {step:,}"
         elif kind == "end":
             when = "at the failure" if event.get("status") == "failed" else "at the end"
         else:
             return
-        self._report(read_memory(self._disk) | {"step": step, "when": when})
+        reading = read_memory(self._disk)
+        self._peak = max((gpu["peak"] for gpu in reading["gpus"]), default=0)
+        self._report(reading | {"step": step, "when": when})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['how_to_go_on', 'start_heartbeat', 'ProgressMonitor']
 
-# %% ../../nbs/monitor/03_progress.ipynb #bd9ac995
+# %% ../../nbs/monitor/03_progress.ipynb #2a71e3fe
 import os
 import shutil
 import sys
@@ -14,7 +14,7 @@ import time
 
 from ..hardware._machine import platform_of
 from ._callback import AsCallback
-from ._console import draw, duration_text, is_watched, say
+from ._console import draw, duration_text, is_watched, kernel, say
 from ._memory import memory_text
 from ._pace import Pace, number, scores, step_text
 from ..run._events import Event
@@ -65,12 +65,19 @@ _HEARTBEAT_SECONDS = 60.0
 
 # %% ../../nbs/monitor/03_progress.ipynb #666019c2
 def start_heartbeat() -> threading.Event:
-    over, began = threading.Event(), time.monotonic()
+    over, began, shell = threading.Event(), time.monotonic(), getattr(kernel(), "shell", None)
+
+    def cell_ended(*_: object) -> None:  # a Trainer that raises doesn't tell its callbacks
+        over.set()
 
     def beat() -> None:
         while not over.wait(_HEARTBEAT_SECONDS):
             say(f"Still working towards the first step, after {duration_text(time.monotonic() - began)}.")
+        if shell:
+            shell.events.unregister("post_run_cell", cell_ended)
 
+    if shell:
+        shell.events.register("post_run_cell", cell_ended)
     threading.Thread(target=beat, name="ftnb-heartbeat", daemon=True).start()
     return over
 

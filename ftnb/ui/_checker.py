@@ -66,10 +66,7 @@ def _findings(config: Config) -> Iterator[Finding]:
     if config.data.path:
         data = _finding("data", lambda: {"html": check(config, show=1)._repr_html_()})
     yield data
-    found = {"part": "plan"} if "error" in data else _finding("plan", planned)
-    if "error" in found and "objective=" in found["error"]:
-        found = {"part": "plan", "remark": f"Memory is not estimated for objective={config.objective}."}
-    yield found
+    yield {"part": "plan"} if "error" in data else _finding("plan", planned)
 
 # %% ../../nbs/ui/03_checker.ipynb #1fdb1756
 def serve(idle_seconds: float = 180) -> None:

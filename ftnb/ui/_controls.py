@@ -33,6 +33,8 @@ def code(content: str) -> str:
 def _words(launcher: Launcher) -> str:
     if launcher.state == "starting":
         return code("\n".join(launcher.last_lines(4)) or "Starting Python…")
+    if launcher.state == "finished":  # a report or a merge that failed is told of nowhere else
+        return "".join(note(line) for line in launcher.last_lines(20) if "The trained result is safe" in line)
     if launcher.state != "failed":
         return ""
     lines = launcher.last_lines(20)
@@ -40,11 +42,12 @@ def _words(launcher: Launcher) -> str:
         return note("\n".join(lines[starts[-1] :]).removeprefix("Error: "), RED)
     return code("\n".join(lines)) + hint(f"The whole log is in {launcher.log}")
 
-# %% ../../nbs/ui/05_controls.ipynb #0a8421dc
+# %% ../../nbs/ui/05_controls.ipynb #d7ebea19
 _DOING = {
     "starting": "Starting: reading the data and loading the model.",
     "running": "Training in another process. Other cells can run meanwhile.",
     "pausing": "Pausing: saving after this step…",
+    "finishing": "Trained and saved. Writing the report…",
     "paused": "Paused and saved.",
     "died": "Resume carries on from the last checkpoint.",
     "stopped": "Stopped before training began.",

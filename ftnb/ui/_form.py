@@ -85,7 +85,8 @@ class Form(w.VBox):  # type: ignore[misc]
         self._checked: Config | None = None
         self._kept: Texts = {}
         self._saved_page: Any = None
-        self._saved_state, self._following = "", False
+        self._saved_state = ""
+        self._following: threading.Thread | None = None
         # In a batch run nobody would see the findings, and finding them would slow the next cell.
         self._attended = has_browser() or (kernel() is None and os.environ.get("KAGGLE_KERNEL_RUN_TYPE") != "Batch")
         super().__init__(self._build(), layout={"max_width": "860px"})
@@ -225,9 +226,9 @@ class Form(w.VBox):  # type: ignore[misc]
         self._same.value = "".join(code(scrubbed(each)) for each in shown)
         self._controls.draw(config, _obstacle(texts, problems), _remark(self._checker))
         self._save_page()
-        if active and not self._following:
-            self._following = True
-            threading.Thread(target=self._follow, name="ftnb-follow", daemon=True).start()
+        if active and not (self._following and self._following.is_alive()):
+            self._following = threading.Thread(target=self._follow, name="ftnb-follow", daemon=True)
+            self._following.start()
 
     def _check(self, config: Config | None) -> None:
         if self._launcher.active:
@@ -249,8 +250,8 @@ class Form(w.VBox):  # type: ignore[misc]
         while not self._closed.wait(0.5):
             with self._turn:
                 self._act(self._launcher.update)
-                self._following = self._launcher.active
-                if not self._following:
+                if not self._launcher.active:
+                    self._following = None
                     return
 
     def _save_page(self) -> None:

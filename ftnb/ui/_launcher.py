@@ -67,7 +67,7 @@ class Launcher:
 
     @property
     def active(self) -> bool:
-        return self.state in ("starting", "running", "pausing")
+        return self.state in ("starting", "running", "pausing", "finishing")
 
     def is_for(self, config: Config | None) -> bool:
         "Whether `config` is that of the last launch's run."
@@ -93,8 +93,10 @@ class Launcher:
         self.update()
         if self.follower and self.state == "running":
             self.follower.folder.request_stop()
-        elif self.alive:  # still loading, so there is nothing to save
+        elif self.alive and self.state in ("starting", "running"):  # nothing to save yet, or nowhere to save it
             terminate(self._launch["pid"])
+        else:  # a second click, or one that waited behind a cell
+            return
         self._note(pausing=True)
         self.update()
 
@@ -112,7 +114,9 @@ class Launcher:
         except InputError:  # the folder has been deleted
             self.follower, self._launch = None, self._launch | {"folder": None} if alive else {}
         began, pausing = self._launch.get("began"), self._launch.get("pausing")
-        if alive:
+        if alive and began and self.follower and self.follower.board.state == "finished":
+            self.state = "finishing"  # the report and the merge come after the last step
+        elif alive:
             self.state = "pausing" if pausing else "running" if began else "starting"
         elif self.follower and (began or pausing or self.follower.board.state == "running"):
             self.state = self.follower.board.state
@@ -123,10 +127,8 @@ class Launcher:
         "The end of what the launch printed."
         with suppress(OSError), self.log.open("rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 8000, 0))
-            lines = scrubbed(log.read().decode(errors="replace")).splitlines()
-            return [re.sub(r"^\[[\d: -]{19}\] |\x1b\[[\d;]*[A-Za-z]", "", line) for line in lines if line.strip()][
-                -count:
-            ]
+            lines = list(filter(str.strip, scrubbed(log.read().decode(errors="replace")).splitlines()))
+            return [re.sub(r"^\[[\d: -]{19}\] |\x1b\[[\d;]*[A-Za-z]", "", line) for line in lines[-count:]]
         return []
 
     def _note(self, **facts: object) -> None:

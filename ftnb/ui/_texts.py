@@ -43,8 +43,7 @@ def as_text(value: object) -> str:
 # %% ../../nbs/ui/01_texts.ipynb #5598ed56
 def to_texts(config: Config) -> Texts:
     "The settings of `config` that aren't at their defaults."
-    values = {key: reduce(getattr, key.split("."), config) for key in SCHEMA}
-    usual = {key: reduce(getattr, key.split("."), Config()) for key in SCHEMA}
+    values, usual = ({key: reduce(getattr, key.split("."), each) for key in SCHEMA} for each in (config, Config()))
     return {key: as_text(value) for key, value in values.items() if value != usual[key]}
 
 # %% ../../nbs/ui/01_texts.ipynb #a3d3296c
