@@ -88,7 +88,7 @@ def _changed_rope(rope: dict[str, Any], change: Any) -> dict[str, Any]:
         rope = {key: each for key, each in rope.items() if key != "type"}
     if "factor" in change and (rope | change).get("rope_type", "default") == "default":
         raise ValueError("RoPE's factor does nothing without a rope_type, such as yarn")
-    return rope | change
+    return {**rope, **change}
 
 # %% ../nbs/01_hub.ipynb #242cb9f0
 def _laid_over(config: PreTrainedConfig, overrides: dict[str, Any], prefix: str) -> dict[str, Any]:
