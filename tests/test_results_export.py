@@ -228,7 +228,7 @@ def test_push_is_private_with_a_card_and_none_of_the_data(run, hub, original):
         assert not [name for name, content in repo["files"].items() if private in content]
 
 
-def test_push_replaces_or_publishes_only_when_told(run, hub):
+def test_push_replaces_or_publishes_only_when_told(run, hub, capsys):
     (run.result / "my-rows.jsonl").write_text("What is")
     hub.repos["me/open"] = {"private": False, "files": {}}
     with pytest.raises(InputError, match="is public"):
@@ -243,6 +243,8 @@ def test_push_replaces_or_publishes_only_when_told(run, hub):
     run.export("gguf", dtype="q8_0", check=False)
     run.push("me/small", "gguf", dtype="q8_0")
     assert sorted(hub.repos["me/small"]["files"]) == ["README.md", "model-q8_0.gguf"]
+    run.push("me/small", "gguf", dtype="q8_0", public=True, overwrite=True)
+    assert hub.repos["me/small"]["private"] and capsys.readouterr().out.endswith(", which is private.\n")
 
 
 def test_push_explains_a_bad_token_or_name(run, hub, monkeypatch):
