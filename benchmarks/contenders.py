@@ -59,7 +59,7 @@ def _ftnb(contender: Contender, rows: list[dict], batch: int, quant: str, after_
         data={"path": rows, "shuffle": False, "eval_size": 0, "max_length": 4096},
         train={"batch_size": batch, "lr": RATE, "schedule": "constant", "warmup": 0, "seed": SEED},
         fit={"devices": 1, "micro_tokens": contender.micro_batch, "recompute": recompute},
-        run={"output": place},
+        run={"output": place, "report_time": 0},
         listeners=[lambda event: event["event"] == "step" and after_step(event["loss"])],
     )
 

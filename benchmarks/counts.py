@@ -8,7 +8,6 @@ loss, as it does on CUDA. Matrix products are counted but not carried out, since
 
 import argparse
 import gc
-import math
 from pathlib import Path
 from unittest.mock import patch
 
@@ -32,6 +31,7 @@ class Counter(Meter):
             if type(thing) in (torch.Tensor, torch.nn.Parameter) and not thing.is_meta
         )
         self.flops = self.calls = self.positions = 0
+        self.resting = self.live  # weights, the adapter and its optimiser state
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls += not func.is_view
@@ -83,28 +83,29 @@ def count(contender: Contender, rows: list[dict], gpu: bool = True) -> Counter:
     raise RuntimeError(f"{contender} took no step")
 
 
+def unshared(scorer, examples, budget, _share_prefix, split=Scorer.split):
+    return split(scorer, examples, budget, share_prefix=False)
+
+
 def compare(rows: list[dict]) -> None:
-    defaults, ours = count(Contender("TRL"), rows), count(Contender("ftnb", 4096, recompute=False), rows)
-    print(
-        f"  TFLOP: TRL's defaults {defaults.flops / 1e12:.2f}, ftnb {ours.flops / 1e12:.2f}: {defaults.flops / ours.flops:.1f}× fewer"
-    )
-    size = 2 ** min(max(int(math.log2(4096 / max(len(row["input_ids"]) for row in rows))), 0), 3)
+    roomy = Contender("ftnb", 4096, recompute=False)
+    defaults, ours = count(Contender("TRL"), rows), count(roomy, rows)
+    flops = f"TRL's defaults {defaults.flops / 1e12:.2f}, ftnb {ours.flops / 1e12:.2f}"
+    print(f"  TFLOP: {flops}: {defaults.flops / ours.flops:.1f}× fewer")
+    longest = max(len(row["input_ids"]) for row in rows)
+    size = next((size for size in (8, 4, 2) if size * longest <= 4096), 1)
     for recompute in (False, True):
         theirs = count(Contender("TRL", size, padding_free=size > 1, recompute=recompute), rows)
-        with patch.object(
-            Scorer, "split", lambda self, examples, budget, _, split=Scorer.split: split(self, examples, budget, False)
-        ):
+        with patch.object(Scorer, "split", unshared):
             same = count(Contender("ftnb", theirs.positions, recompute=recompute), rows)
-        print(
-            f"  peak MiB, recomputation {'on' if recompute else 'off'}: TRL {theirs.peak / 2**20:,.0f} at {theirs.positions:,} "
-            f"tokens, ftnb {same.peak / 2**20:,.0f} at {same.positions:,}: {same.peak / theirs.peak:.0%}",
-            flush=True,
+        peaks = ", ".join(
+            f"{name} {each.peak / 2**20:,.0f} ({each.resting / 2**20:,.0f} at rest) at {each.positions:,} tokens"
+            for name, each in (("TRL", theirs), ("ftnb", same))
         )
-    fewest = count(Contender("transformers + peft", size, recompute=False), rows)
-    on_cpu = count(Contender("ftnb", 4096, recompute=False), rows, gpu=False)
-    print(
-        f"  operator calls: transformers + peft at micro-batch {size} {fewest.calls:,}, ftnb {ours.calls:,} ({on_cpu.calls:,} with its CPU kernels)"
-    )
+        print(f"  peak MiB, recomputing {'all' if recompute else 'nothing'}: {peaks}: {same.peak / theirs.peak:.0%}")
+    peer, on_cpu = count(Contender("transformers + peft", size, recompute=False), rows), count(roomy, rows, gpu=False)
+    calls = f"ftnb {ours.calls:,} ({on_cpu.calls:,} with its CPU kernels)"
+    print(f"  operator calls: transformers + peft at micro-batch {size} {peer.calls:,}, {calls}", flush=True)
 
 
 if __name__ == "__main__":

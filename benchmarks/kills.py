@@ -85,6 +85,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as place:
         os.environ["FTNB_CACHE"] = place
         common = {"model": save_tiny(f"{place}/tiny"), "data": ROWS, "data.eval_size": 3, "fit.devices": 1}
+        common |= {"run.report_time": 0}
         common |= {"train.batch_size": 4, "train.epochs": 4, "train.lr": 1e-3, "run.save_every": 2, "run.eval_every": 3}
         outputs = (Path(place, f"run-{number}") for number in itertools.count())
         for name, changes in SCENARIOS.items():

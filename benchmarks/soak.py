@@ -46,6 +46,5 @@ with tempfile.TemporaryDirectory() as place, patch.object(_Reporter, "emit", tim
         )
     training = sum(event["seconds"] for event in run.metrics())
 print("Resident MiB by step:", ", ".join(f"{step}: {size:.0f}" for step, size in resident.items()))
-print(
-    f"Reporting took {sum(reporting) / steps * 1e3:.3f} ms of a {training / steps * 1e3:.1f} ms step: {sum(reporting) / training:.2%}"
-)
+share = sum(reporting) / training
+print(f"Reporting took {sum(reporting) / steps * 1e3:.3f} ms of a {training / steps * 1e3:.1f} ms step: {share:.2%}")

@@ -17,9 +17,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 from contenders import WORKLOADS, Contender, rows_of, tokens, train, warm_up_rows
 
+from ftnb.data._examples import Example
+from ftnb.engine._split import split_flat
 from ftnb.hardware._machine import choose_precision, detect
 from ftnb.models._load import DTYPES
 
@@ -115,8 +118,9 @@ def race(rows: list[dict], quant: str, steps: dict[Contender, int]) -> dict[Cont
 
 
 def computed_tokens(rows: list[dict]) -> int:
-    shared = len(os.path.commonprefix([row["input_ids"] for row in rows]))
-    return tokens(rows) - shared * (len(rows) - 1)
+    """What ftnb puts through the model at its default micro-batch on a CPU."""
+    examples = [Example(*[np.array(row["input_ids"])] * 2) for row in rows]
+    return tokens(rows) - sum(part.prefix * (len(part.examples) - 1) for part in split_flat(examples, 4096, 0.02))
 
 
 def report(rows: list[dict], results: dict, flops: float) -> None:

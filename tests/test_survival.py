@@ -259,7 +259,7 @@ def test_a_step_that_overflows_fp16_is_done_in_fp32(train, monkeypatch):
 
 
 def test_lasting_nan_stops_the_run_and_spares_the_good_weights(train, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ftnb.InputError, match="At step 7 .* no longer finite"):
+    with monkeypatch.context() as patch, pytest.raises(ftnb.InputError, match=r"At step 7 .* no longer finite"):
         poisoning(patch, range(5, 100))
         train()
     assert (ftnb.Run("run").status, ftnb.Run("run").result) == ("failed", None)
