@@ -204,6 +204,15 @@ def test_rewards_get_the_columns_and_the_form_that_the_file_has(config):
     assert [run.metrics()[0][key] for key in ("reward", "reward_spy", "reward_exact_match")] == [4, 0.5, 0]
 
 
+def test_rewards_of_one_name_are_logged_apart_and_the_models_own_stop_tokens_are_kept(config):
+    settings = Path(save_tiny("stops"), "generation_config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token_id": [77, 78]}))
+    rewards = [lambda completions: [1] * len(completions), lambda completions: [3] * len(completions)]
+    run = ftnb.train(config("grpo", model={"name": "stops"}, preference={"rewards": rewards}, train={"steps": 1}))
+    assert [run.metrics()[0][f"reward_<lambda>_{n}"] for n in (1, 2)] == [1, 3]
+    assert {77, 78} < set(json.loads((run.result / "generation_config.json").read_text())["eos_token_id"])
+
+
 def test_another_reward_or_label_is_another_run(config):
     def folder(objective, rows=None, **changes):
         return ftnb.trl_trainer(config(objective, rows, run={"output": None}, **changes)).args.output_dir
@@ -459,8 +468,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused_before_the_weights(
 
 @pytest.mark.parametrize(("objective", "name"), [("dpo", "dpo_orca_openai.jsonl"), ("kto", "kto_en_messages.json")])
 def test_real_files_train_as_they_are(config, shared, objective, name):
-    data = {"path": shared / "data" / name, "max_length": 400, "eval_size": 4}
+    data = {"path": shared / "data" / name, "max_length": 400, "eval_size": 12}
     run = ftnb.train(config(objective, data=data, train={"steps": 2}, run={"report_time": "1s", "merge": True}))
-    assert "margin" in (run.path / "report.html").read_text().lower()
+    assert "Margin" in (run.path / "report.html").read_text()
     assert (run.path / "merged" / "config.json").exists()
     assert losses(run)[0] == pytest.approx(math.log(2) if objective == "dpo" else 0.5)

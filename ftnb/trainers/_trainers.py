@@ -107,8 +107,14 @@ def make_trainer(
     "The trainer for `config.objective`. `model` is the reference as it stands now."
     kinds = {"sft": SFTTrainer, "dpo": DPOTrainer, "kto": KTOTrainer, "grpo": GRPOTrainer}
     rewards: list[Callable[..., Any]] = [reward_function(name, data.train[0]) for name in config.preference.rewards]
+    names = [reward.__name__ for reward in rewards]
+    for at, reward in enumerate(rewards):
+        if names.count(names[at]) > 1:  # two lambdas, say, which TRL would log as one average
+            reward.__name__ += f"_{at + 1}"
     shuffled_once = config.objective == "kto" and config.data.shuffle
-    model.generation_config.eos_token_id = list(formatter.stop_ids)
+    own = model.generation_config.eos_token_id  # kept, as they are saved with the adapter
+    stops = [*formatter.stop_ids, *([own] if isinstance(own, int) else own or [])]
+    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
     unrounded = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
     trainer = kinds[config.objective](
         model=model,
