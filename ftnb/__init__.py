@@ -32,6 +32,7 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from ftnb._errors import InputError as InputError
+    from ftnb._wersa_config import WersaConfig as WersaConfig
     from ftnb.api._check import check as check
     from ftnb.api._doctor import doctor as doctor
     from ftnb.api._plan import plan as plan
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from ftnb.data._chat import ChatFormatter as ChatFormatter
     from ftnb.data._collate import PackingCollator as PackingCollator
     from ftnb.data._collate import PaddingCollator as PaddingCollator
-    from ftnb.models._wersa import WersaConfig as WersaConfig
     from ftnb.models._wersa import WersaForCausalLM as WersaForCausalLM
     from ftnb.monitor._memory import MemoryMonitor as MemoryMonitor
     from ftnb.monitor._progress import ProgressMonitor as ProgressMonitor

@@ -189,7 +189,7 @@ def test_phi4_keeps_the_order_of_the_file(command, template, batch):
     sums = [sum(order[at : at + batch]) for at in range(0, len(order), batch)]
     assert [length - lengths[0] for length in lengths] == [3 * (each - sums[0]) for each in sums]
     (proof,) = [line for line in printed.splitlines() if "First rows:" in line]
-    assert [int(n) for n in re.findall(r"chat-(\d)", proof)] == order[:batch]
+    assert [int(n) for n in re.findall(r"chat-(\d)", proof)] == order[:5]
     assert "8 of 9 rows kept" in printed and "chat-empty" in printed and "narrator" in printed
     assert printed.count("[RESEARCH INTRODUCTION] three") == 3  # the samples
 

@@ -98,13 +98,14 @@ def make_job(config: Config, hardware: Hardware) -> Job:
 
 # %% ../../nbs/api/11_launch.ipynb #df7a1fa1
 def _start_event(job: Job, config: Config, learner: Learner, step: int) -> Event:
+    coming = range(step + 1, min(step + 5, job.steps.total) + 1)
     return {
         "event": "start",
         "step": step,
         "steps": job.steps.total,
         "steps_per_epoch": job.steps.per_epoch,
         "examples": len(job.data.train),
-        "first_rows": [job.data.train.name(index) for index in job.steps[step + 1][:5]],
+        "first_rows": [job.data.train.name(index) for n in coming for index in job.steps[n]][:5],
         "model": config.model.name,
         "parameters": parameter_count(learner.scorer),
         "trainable_parameters": sum(parameter.numel() for parameter in learner.trained.values()),
