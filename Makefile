@@ -10,7 +10,7 @@ CORE_TESTS := tests/test_equality.py tests/test_train.py tests/test_survival.py 
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist loadfile -q
 
 # Installing ftnb over the platforms' packages must add ftnb and change nothing else.
 test-platforms: .venv-platforms/.installed

@@ -82,7 +82,7 @@ class Bridge(TrainerCallback):
         self._reason: str | None = None
 
     def run(self, reason_to_pause: Callable[[float], str | None]) -> str | None:
-        "Trains to the end, or returns why it paused. Either way the last step is saved."
+        "Trains to the end, or returns why it paused. Either way it saves, unless it pauses on a bad step."
         trainer, run = self._trainer, self._config.run
         self._reason_to_pause, self._saves = reason_to_pause, Cadence(run.save_every)
         self._evaluations = Cadence(max(trainer.args.max_steps // 5, 50) if run.eval_every is None else run.eval_every)
