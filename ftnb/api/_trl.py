@@ -116,9 +116,9 @@ def _plain_arguments(job: TrlJob, given: Mapping[str, Any]) -> tuple[dict[str, A
 
 # %% ../../nbs/api/32_trl.ipynb #401ec8ec
 def _require_plain(config: Config) -> None:
-    usable = {"output", "save_every", "eval_every", "log_every", "keep", "trackers", "name", "report_time"}
+    usable = {"output", "save_every", "eval_every", "log_every", "keep", "trackers", "name"}
     for key, value in config.run.model_dump(exclude_defaults=True, exclude=usable).items():
-        if value != "none":
+        if value not in ("none", "0"):  # asking for no limit, or no report, is asking for what happens
             raise InputError(
                 f"run.{key} needs ftnb's run folder, which TRL's trainer lacks. Remove it, or use ftnb.train."
             )
