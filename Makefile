@@ -31,7 +31,7 @@ bench: $(READY)
 
 docs: $(READY)
 	command -v quarto || test -d .venv/quarto || micromamba create --quiet --yes --prefix .venv/quarto --channel conda-forge quarto
-	$$(command -v quarto > /dev/null || echo micromamba run --prefix .venv/quarto) $(BIN)/nbdev-docs
+	$$(command -v quarto > /dev/null || echo micromamba run --prefix .venv/quarto) $(BIN)/nbdev-docs --symlinks
 
 lint: $(READY)
 	$(BIN)/python scripts/check_export.py
