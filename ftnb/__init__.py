@@ -1,6 +1,7 @@
 """Fine-tune language models from a notebook cell or the command line. These names are the whole public API."""
 
 import logging as _logging
+import warnings as _warnings
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,8 @@ __version__ = "0.1.0"
 
 # On some CPUs, importing bitsandbytes warns that it has no inference kernel, which ftnb never uses.
 _logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(_logging.ERROR)
+# Kaggle and Colab ship an old torchao, which peft warns about and ftnb never uses either.
+_warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
 
 # Imported on first use, so that `import ftnb` needs no torch.
 _HOMES = {

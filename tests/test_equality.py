@@ -24,7 +24,12 @@ from ftnb.models._tiny import save_tiny, tiny_model
 TUNED = {
     "llama": {},
     "mistral": {"sliding_window": 8},
-    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma2": {
+        "sliding_window": 8,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+        "attn_implementation": "eager",
+    },
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 60, "max_window_layers": 1},
     "qwen3": {},
     "phi3": {},
@@ -156,6 +161,10 @@ def test_the_experts_balancing_loss_is_kept():
 def loaded(folder, new_tokens=(), **model):
     config = Config(model={"name": folder, "quant": "none", "precision": "fp32"} | model, lora={"r": 4})
     return stirred(load_model(config, model_config(config.model), torch.device("cpu"), new_tokens))
+
+
+def test_a_loaded_model_keeps_its_attention_cap(tmp_path):
+    assert probed(loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0))) == (Route(), [])
 
 
 def test_nf4(tiny):

@@ -98,7 +98,7 @@ class _Relay:
 
     def __init__(self, folder: RunFolder, listeners: Sequence[Listener]) -> None:
         self._folder, self._reader, self._listeners = folder, folder.follow(), listeners
-        self._began, self._read, self._sent = time.time(), 0, 0
+        self._began, self._read, self._sent = round(time.time(), 3), 0, 0  # rounded as the log rounds
         self._blamed: set[int] = set()
         self.has_started, self.training, self.step = False, False, 0
 

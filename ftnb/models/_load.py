@@ -121,6 +121,8 @@ def _pretrained(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # an evaluation would repack the weights, and break training
             module.compute_dtype = dtype  # a model stored in 4 bits brings its own, which a T4 may lack
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # under SDPA, transformers 5.20 drops the cap without a word
     for module in beside_the_text(model).values():
         module.requires_grad_(False)
     assert isinstance(model, PreTrainedModel)
