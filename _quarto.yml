@@ -7,6 +7,10 @@ format:
       light: cosmo
       dark: darkly
     toc: true
+    tbl-colwidths: false
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
 
 website:
   search: true
