@@ -116,7 +116,7 @@ def _by_hand(contender: Contender, rows: list[dict], batch: int, quant: str, aft
         labels = sum(label != -100 for row in step for label in row["labels"][1:])
         for start in range(0, batch, contender.micro_batch):
             inputs = {
-                key: value.to(model.device)
+                key: value.to(model.device) if torch.is_tensor(value) else value
                 for key, value in collate(step[start : start + contender.micro_batch]).items()
             }
             with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):

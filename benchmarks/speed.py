@@ -145,7 +145,7 @@ def main() -> None:
     options = parser.parse_args()
     if missing := [str(path) for path in options.files if not path.exists()]:
         parser.error(f"no such file: {', '.join(missing)}. Name a data file of your own.")
-    PROCESSES.set_forkserver_preload(["contenders", "ftnb.api._launch"])
+    PROCESSES.set_forkserver_preload(["trl.trainer.sft_trainer", "ftnb.api._launch", "ftnb.results._finish"])
     hardware, flops = detect(), ceiling()
     device = hardware.gpus[0].name if hardware.gpus else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     print(f"{device}; {choose_precision('auto', hardware)[0]}; matrix products reach {flops / 1e9:,.0f} GFLOP/s")
