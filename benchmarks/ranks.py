@@ -13,6 +13,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -48,9 +49,9 @@ def write_rows(path):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def measure(root, devices, strategy):
+def measure(root, devices, strategy, name=""):
     """Tokens a second after the warm-up, and the last loss."""
-    output = root / f"{strategy}-{devices}"
+    output = root / f"{strategy}-{devices}{name}"
     settings = [f"model={root / 'model'}", f"data={root / 'rows.jsonl'}", f"run.output={output}", "data.eval_size=0"]
     settings += [f"train.batch_size={BATCH}", f"fit.devices={devices}", f"fit.strategy={strategy}", "fit.recompute=0"]
     settings += [f"train.steps={STEPS}", "run.report_time=0"]
@@ -79,6 +80,10 @@ def main():
             speeds.append(speed)
             what = f"{devices} ranks, {strategy}" if devices > 1 else "1 rank"
             print(f"{what:<14}{speed:>8,.0f} tokens/s  {speed / speeds[0]:.2f}x  last loss {loss:.4f}", flush=True)
+        if not cards:  # two cores share a memory bus, and may not give twice one core's speed to anything
+            with ThreadPoolExecutor() as pool:
+                apart = sum(speed for speed, _ in pool.map(lambda name: measure(root, 1, "auto", name), "ab"))
+            print(f"{'2 apart':<14}{apart:>8,.0f} tokens/s  {apart / speeds[0]:.2f}x  unconnected runs, side by side")
 
 
 if __name__ == "__main__":
