@@ -17,7 +17,8 @@ import ftnb
 from ftnb.results._cases import cases_in, held_out_data, other_data
 from ftnb.results._engines import CantRun, Heard, Trial, in_llama_cpp, in_ollama, in_transformers
 from ftnb.results._evaluate import allowance
-from ftnb.results._generate import Reply, forget_models, replies, trained_model
+from ftnb.results._generate import Reply, replies
+from ftnb.results._trained import forget_models, trained_model
 from ftnb.run._folder import RunFolder
 
 EXPORTS = {

@@ -18,7 +18,7 @@ import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ftnb
-from ftnb._hub import model_config
+from ftnb._architecture import model_config
 from ftnb.engine._demand import Demand
 from ftnb.engine._fit import Fit
 from ftnb.engine._learner import accumulate

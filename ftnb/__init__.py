@@ -29,7 +29,7 @@ _HOMES = {
     "doctor": "api._doctor",
     "plan": "api._plan",
     "train": "api._train",
-    "trl_trainer": "api._trl",
+    "trl_trainer": "api._trl_trainer",
 }
 __all__ = list(_HOMES)
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from ftnb.api._plan import plan as plan
     from ftnb.api._run import Run as Run
     from ftnb.api._train import train as train
-    from ftnb.api._trl import trl_trainer as trl_trainer
+    from ftnb.api._trl_trainer import trl_trainer as trl_trainer
     from ftnb.config._config import Config as Config
     from ftnb.data._chat import ChatFormatter as ChatFormatter
     from ftnb.data._collate import PackingCollator as PackingCollator

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -6,10 +7,20 @@ from pathlib import Path
 
 import pytest
 
-# The models are tiny and two test processes run at once: more threads would only wait for each other.
+# The models are tiny and several test processes run at once: more threads would only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SHARED = Path(__file__).parents[2] / "shared"
+LONGEST_FILES = {"ranks_processes", "ui_browser", "survival", "ranks", "plan", "trl", "recipes", "train"}
+
+
+def pytest_collection_modifyitems(items):
+    # A worker takes a whole file, so a long one begun last would leave the other core idle.
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or much of each tiny run is spent looking through the libraries for garbage
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from ftnb import Config, InputError
-from ftnb._hub import model_config
-from ftnb.config._config import from_arguments, learning_settings
+from ftnb._architecture import model_config
+from ftnb.config._config import learning_settings
 from ftnb.config._messages import fields
 from ftnb.config._older import _File
+from ftnb.config._pairs import from_arguments
 
 KEYS = [key for key, _ in fields(Config)]
 VALUES = st.recursive(

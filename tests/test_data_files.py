@@ -106,6 +106,15 @@ def test_two_likely_sheets_are_a_question():
     assert pairs_in("a.xlsx", sheet="More") == [("More", "12")]
 
 
+def test_a_formulas_error_is_not_learned(tiny):
+    book = Workbook()
+    for row in (["Q", "A", "Checked"], ["One?", "#REF!", "yes"], ["Two?", "2", "#N/A"]):
+        book.active.append(row)
+    book.save("quiz.xlsx")
+    audit = ftnb.check(model=tiny, data={"path": "quiz.xlsx", "max_bad": 0.5})
+    assert (audit.kept, audit.dropped) == (1, {"a formula's error": 1})
+
+
 def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
     splits = {name: datasets.Dataset.from_list([{"q": name, "a": "007"}]) for name in ("test", "train")}
     datasets.DatasetDict(splits).save_to_disk("saved")

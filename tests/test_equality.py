@@ -13,7 +13,7 @@ from stock import adapted, assert_same_step, examples_of, our_step, stirred, sto
 from transformers import AutoModelForCausalLM, Gemma3Config, modeling_flash_attention_utils
 
 from ftnb import Config
-from ftnb._hub import model_config
+from ftnb._architecture import model_config
 from ftnb.engine._fit import Fit
 from ftnb.engine._probe import choose_route
 from ftnb.engine._scorer import PLAIN, Route, Scorer
@@ -160,7 +160,7 @@ def test_the_experts_balancing_loss_is_kept():
 
 def loaded(folder, new_tokens=(), **model):
     config = Config(model={"name": folder, "quant": "none", "precision": "fp32"} | model, lora={"r": 4})
-    return stirred(load_model(config, model_config(config.model), torch.device("cpu"), new_tokens))
+    return stirred(load_model(config, model_config(config), torch.device("cpu"), new_tokens))
 
 
 def test_a_loaded_model_keeps_its_attention_cap(tmp_path):

@@ -19,7 +19,8 @@ from ftnb.monitor._memory import _gpus
 from ftnb.monitor._plots import plot_curves
 from ftnb.monitor._reporting import reporting
 from ftnb.run._folder import RunFolder
-from ftnb.run._resume import Identity, Start, begin
+from ftnb.run._identity import Identity
+from ftnb.run._resume import Start, begin
 
 
 def script(first=1, last=6, status="finished", loss=2.0):
@@ -134,10 +135,12 @@ def test_an_escaping_error_ends_the_run_without_its_secrets(monkeypatch, capsys)
 
     def events():
         yield from list(script())[:3]
-        raise RuntimeError(f"401 for {'0123abcd' * 5} and hf_{'Q' * 34}")
+        raise RuntimeError(
+            f"401 for https://me:hunter2@example.org/a.csv?token=s3cr3t, {'0123abcd' * 5} and hf_{'Q' * 34}"
+        )
 
     with pytest.raises(RuntimeError):
-        report(events(), data="https://me:hunter2@example.org/a.csv?token=s3cr3t")
+        report(events())
     *_, memory, end = RunFolder("run").events()
     assert (memory["when"], end["status"], end["step"]) == ("at the failure", "failed", 2)
     written = capsys.readouterr().out + "".join(path.read_text() for path in Path("run").rglob("*") if path.is_file())

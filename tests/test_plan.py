@@ -6,7 +6,7 @@ import torch
 from transformers import LlamaConfig, Qwen3MoeConfig
 
 import ftnb
-from ftnb._hub import model_config
+from ftnb._architecture import model_config
 from ftnb.data._examples import Entry, Example, Examples, write_examples
 from ftnb.engine import _choose, _shell, _trace
 from ftnb.engine._demand import Demand
@@ -184,6 +184,12 @@ def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b
     assert plan["tokens"] == 5000 * 8 * 2048
     assert all(launches * 12 > hours for launches, hours in zip(plan["launches"], plan["hours"], strict=True))
     assert ftnb.Config(fit=plan["fit"]).fit.recompute == 32
+
+
+def test_a_terminal_without_unicode_gets_escapes(cli, eight_b):
+    done = cli("plan", f"model={eight_b}", "--gpu", "t4", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stderr
+    assert "\\xd7" in done.stdout
 
 
 def test_training_does_what_was_planned(tiny, sums):

@@ -9,8 +9,15 @@ import pytest
 import typer
 
 import ftnb
+from ftnb.api._doctor import Diagnosis
+from ftnb.api._plan_view import Plan
 from ftnb.cli._main import _app
+from ftnb.cli._status import _facts
 from ftnb.config._messages import fields
+from ftnb.data._audit import Audit
+from ftnb.hardware._faults import Finding
+from ftnb.models._tiny import tiny_tokenizer
+from ftnb.ui._form import Form
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -23,36 +30,60 @@ def arguments(name, function):
             yield f"{name}({parameter.name}, {where}{', optional' * optional})"
 
 
+def members(name, kind):
+    own = [each for each in kind.__mro__ if each.__module__.startswith("ftnb.")]
+    for member, value in (item for each in own for item in vars(each).items()):
+        if member in ("__init__", "__call__") or not member.startswith(("_", "model_")):
+            yield f"{name}.{member}"
+            if inspect.isfunction(function := getattr(value, "__func__", value)):
+                yield from arguments(f"{name}.{member}", function)
+
+
 def python_surface():
     for name in ftnb.__all__:
         thing = getattr(ftnb, name)
         yield name
         if inspect.isfunction(thing):
             yield from arguments(name, thing)
-        if name.startswith("Wersa"):  # their methods are transformers' own
+        elif name.startswith("Wersa"):  # their methods are transformers' own
             yield from (f"{name}.{field}" for field in inspect.get_annotations(thing) if field.startswith("wersa_"))
-            continue
-        own = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("ftnb.")]
-        for member, value in (item for kind in own for item in vars(kind).items()):
-            if member in ("__init__", "__call__") or not member.startswith(("_", "model_")):
-                yield f"{name}.{member}"
-                if inspect.isfunction(function := getattr(value, "__func__", value)):
-                    yield from arguments(f"{name}.{member}", function)
+        else:
+            yield from members(name, thing)
+    yield from (f"ChatFormatter.{name}" for name in vars(ftnb.ChatFormatter(tiny_tokenizer())) if name[0] != "_")
+    returned = {
+        "check()": Audit,
+        "plan()": Plan,
+        "doctor()": Diagnosis,
+        "doctor().findings[]": Finding,
+        "configure()": Form,
+    }
+    for name, kind in returned.items():  # users get these, and never make one
+        yield from (line for line in members(name, kind) if "__init__" not in line)
+        yield from (f"{name}.{field}" for field in inspect.get_annotations(kind) if field[0] != "_")
+
+
+def cli_surface():
+    group = typer.main.get_command(_app())
+    for name, command in {"ftnb": group, **group.commands}.items():
+        yield name
+        flags = [flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)]
+        yield from (f"{name} {flag}" for flag in flags if flag.startswith("-"))
+        yield from (f"{name} #{at} {flag}" for at, flag in enumerate(flag for flag in flags if flag[0] != "-"))
+
+
+def json_surface():
+    """Those of `plan` and `doctor` are the fields of what they return."""
+    stored = FIXTURES / "format-1"
+    yield from (f"check {key}" for key in ftnb.check(model=stored / "model", data=stored / "rows.jsonl").to_dict())
+    yield from (f"status {key}" for key in _facts(stored / "run"))
 
 
 def surface():
-    commands = typer.main.get_command(_app()).commands
     return {
         *(f"python {line}" for line in python_surface()),
         *(f"config {key}" for key, _ in fields(ftnb.Config)),
-        *(f"cli {name}" for name in commands),
-        *(
-            f"cli {name} {flag}"
-            for name, command in commands.items()
-            for p in command.params
-            for flag in (*p.opts, *p.secondary_opts)
-            if flag.startswith("-")
-        ),
+        *(f"cli {line}" for line in cli_surface()),
+        *(f"json {line}" for line in json_surface()),
     }
 
 

@@ -1,7 +1,5 @@
 """Two ranks learn what one process learns. Real processes, over gloo on loopback."""
 
-import gc
-
 import pytest
 import torch
 from peft import PeftModel
@@ -62,16 +60,12 @@ def _add_cases(runs):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, tiny, sums):
     runs = Runs(tmp_path_factory.mktemp("ranks"), tiny, sums)
-    gc.freeze()
-    try:
-        _add_cases(runs)
-        launcher = runs.start("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
-        runs.printed, errors = finish(launcher)
-        assert launcher.returncode == 0, errors[-6000:]
-        for case in runs.afterwards:
-            run_case(**case)
-    finally:
-        gc.unfreeze()
+    _add_cases(runs)
+    launcher = runs.start("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    runs.printed, errors = finish(launcher)
+    assert launcher.returncode == 0, errors[-6000:]
+    for case in runs.afterwards:
+        run_case(**case)
     return runs
 
 

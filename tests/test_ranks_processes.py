@@ -15,7 +15,7 @@ from rank_cases import run_case
 from rank_runs import Runs, finish
 
 import ftnb
-from ftnb.api import _follow
+from ftnb.api import _spawn
 from ftnb.engine._failure import RankError
 from ftnb.run._checkpoints import verified
 from ftnb.run._folder import RunFolder
@@ -34,7 +34,7 @@ def misbehave(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     return lambda **faults: monkeypatch.setattr(
-        _follow, "_RANK", f"import rank_cases; rank_cases.followed_rank(**{faults!r})"
+        _spawn, "_RANK", f"import rank_cases; rank_cases.followed_rank(**{faults!r})"
     )
 
 
@@ -69,6 +69,13 @@ def test_a_cell_restarts_shards_that_ran_out_of_memory_and_an_interrupt_pauses_t
     assert "Paused at step" in capsys.readouterr().out
     assert ftnb.train(settings, fit={"devices": 1, "strategy": "auto"}, run={"start_over": False}).status == "finished"
     runs.assert_same("cell", "one")
+
+
+def test_offloading_shards_on_one_device_too(runs, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    ftnb.train(runs.case("offloaded", "one", {"fit.cpu_offload": True})["settings"])
+    assert [(start["devices"], start["strategy"]) for start in runs.events("offloaded", "start")] == [(1, "fsdp")]
+    runs.assert_same("offloaded", "one")
 
 
 def test_a_killed_leader_is_reported_by_the_caller(runs, misbehave):

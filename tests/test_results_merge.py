@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ftnb import Config, InputError
-from ftnb._hub import model_config
+from ftnb._architecture import model_config
 from ftnb.models._load import load_model, save_model
 from ftnb.models._tiny import tiny_model
 from ftnb.results._merge import merge, natural_dtype, write_merged
@@ -24,7 +24,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 def adapter_for(base, tokens=(), quant="none", precision="fp32", overrides=None, **lora):
     config = Config(model={"name": base, "quant": quant, "precision": precision, "overrides": overrides}, lora=lora)
-    model = load_model(config, model_config(config.model), torch.device("cpu"), tokens)
+    model = load_model(config, model_config(config), torch.device("cpu"), tokens)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -47,7 +47,7 @@ def merged(config, dtype=torch.float32, **options):
 
 
 def stock(config, rows=None, **options):
-    base = AutoModelForCausalLM.from_pretrained(config.model.name, config=model_config(config.model), **options)
+    base = AutoModelForCausalLM.from_pretrained(config.model.name, config=model_config(config), **options)
     for module in base.modules():
         module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16
     if rows:
@@ -93,7 +93,7 @@ def test_merged_logits_equal_base_and_adapter(case):
     config = adapter_for(base_of(**base), **adapter)
     model = merged(config)
     assert_same_logits(model, stock(config))
-    assert model.config.tie_word_embeddings == model_config(config.model).tie_word_embeddings
+    assert model.config.tie_word_embeddings == model_config(config).tie_word_embeddings
     assert model.generation_config.eos_token_id[:2] == [2, 7]
     if case == "yarn":
         assert model.config.rope_parameters["factor"] == 4

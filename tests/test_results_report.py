@@ -18,7 +18,7 @@ import ftnb
 from ftnb import InputError
 from ftnb.cli._chat import chat
 from ftnb.cli._main import _app
-from ftnb.results import _finish, _generate
+from ftnb.results import _finish, _generate, _trained
 from ftnb.results._findings import run_evaluation
 from ftnb.run._folder import RunFolder
 
@@ -104,7 +104,7 @@ def test_a_finished_run_makes_only_what_is_missing(run, settings, monkeypatch):
     report, answers = run.path / "report.html", (run.path / "report.json").read_text()
     report.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(_generate, "load_model", None)
+        patch.setattr(_trained, "load_model", None)
         again(settings)
         written = report.stat().st_mtime_ns
         again(settings)
@@ -119,7 +119,7 @@ def test_failures_at_the_end_leave_the_run_finished(run, settings, monkeypatch, 
     (run.path / "report.json").unlink()
     (run.path / "merged").mkdir()
     (run.path / "merged" / "mine.txt").write_text("mine")
-    monkeypatch.setattr(_generate, "load_model", lambda *_: 1 / 0)
+    monkeypatch.setattr(_trained, "load_model", lambda *_: 1 / 0)
     assert again(settings, merge=True).status == "finished" and run.result
     assert "run.merge asked for FAILED" in capsys.readouterr().out
     assert "No prompts were answered: ZeroDivisionError" in (run.path / "report.html").read_text()
@@ -213,7 +213,7 @@ def test_a_whole_model_answers_without_the_one_it_started_from(run):
     record = json.loads((run.path / "ftnb-run.json").read_text())
     record["config"]["model"]["name"] = str(Path("gone").absolute())
     (run.path / "ftnb-run.json").write_text(json.dumps(record))
-    assert run.config.model.name.endswith("gone") and _generate.can_hold(RunFolder(run.path))
+    assert run.config.model.name.endswith("gone") and _trained.can_hold(RunFolder(run.path))
     assert run.chat("Knock 1") == "Who's there?"
 
 

@@ -20,9 +20,10 @@ from ftnb import Config, InputError
 from ftnb.run import _lock
 from ftnb.run._checkpoints import require_space, save_checkpoint, verified
 from ftnb.run._folder import RunFolder, require_writable
+from ftnb.run._identity import Identity
 from ftnb.run._pause import Cadence, pausing
 from ftnb.run._record import RECORD, checkpoints_in
-from ftnb.run._resume import Identity, Start, begin
+from ftnb.run._resume import Start, begin
 
 HOLD = """
 import time

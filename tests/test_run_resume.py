@@ -17,8 +17,9 @@ import pytest
 from ftnb import Config, InputError
 from ftnb.run._checkpoints import save_checkpoint, verified
 from ftnb.run._folder import RunFolder
+from ftnb.run._identity import Identity, default_output
 from ftnb.run._record import RECORD, checkpoints_in
-from ftnb.run._resume import Identity, begin, default_output, find_start
+from ftnb.run._resume import begin, find_start
 from ftnb.run._sealed import SEAL
 
 CONFIG = Config(model="owner/tiny", data="chats.jsonl")

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 import ftnb
-from ftnb.api import _launch
+from ftnb.api import _supervised
 from ftnb.engine import _learner, _scorer
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
@@ -124,7 +124,7 @@ def test_a_finished_run_returns_at_once_and_more_steps_extend_it(train, monkeypa
     steady = {"train.schedule": "constant", "train.warmup": 0}
     train(**steady)
     with monkeypatch.context() as patch:
-        patch.setattr(_launch, "set_up", lambda *_: pytest.fail("loaded the model"))
+        patch.setattr(_supervised, "set_up", lambda *_: pytest.fail("loaded the model"))
         assert train(**steady).status == "finished"
     longer = steady | {"train.steps": STEPS + 4}
     assert weights(train(**longer)) == weights(train("unbroken", **longer))

@@ -1,6 +1,7 @@
 """The main job, as users call it."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -199,10 +200,13 @@ def test_one_message_and_exit_2(cli, sums, hub, arguments, message):
     assert not Path("runs").exists()
 
 
-def test_no_network(cli, sums):
+def test_no_network(sums):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as closed:
         address = f"http://127.0.0.1:{closed.server_port}"
-    done = cli("train", "model=owner/name", f"data={sums}", HF_ENDPOINT=address, HF_HOME="empty")
+    impatient = "import time; time.sleep = lambda seconds: None; from ftnb.cli._main import main; main()"
+    command = [sys.executable, "-c", impatient, "train", "model=owner/name", f"data={sums}"]
+    environment = os.environ | {"HF_ENDPOINT": address, "HF_HOME": "empty"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
     assert "Can't reach Hugging Face" in done.stderr
 

@@ -318,6 +318,15 @@ def test_broken_weights_are_never_saved(config):
     assert not list(Path("run").glob("checkpoints/*"))
 
 
+def test_grpo_never_samples_from_nan_which_cuda_would_not_survive(config, monkeypatch):
+    sample = torch.multinomial
+    monkeypatch.setattr(
+        torch, "multinomial", lambda odds, **more: sample(odds, **more) if odds.isfinite().all() else pytest.fail("NaN")
+    )
+    with pytest.raises(InputError, match="no longer finite"):
+        ftnb.train(config("grpo", train={"lr": 1e37}))
+
+
 def test_one_bad_step_is_skipped_and_running_out_of_memory_keeps_the_work(config, monkeypatch):
     real = trl.DPOTrainer.compute_loss
 
@@ -360,8 +369,8 @@ def test_the_command_line_finds_a_reward_in_the_current_folder_on_two_devices(co
 def test_two_t4s_give_fp16_and_the_batch_that_was_asked_for(config, monkeypatch, objective):
     from trl.kernels import chunked_logprob
 
-    monkeypatch.setattr("ftnb.api._trl.detect", lambda: T4S)
-    monkeypatch.setattr("ftnb.api._trl.preflight", lambda *_: None)
+    monkeypatch.setattr("ftnb.api._trl_trainer.detect", lambda: T4S)
+    monkeypatch.setattr("ftnb.api._trl_trainer.preflight", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(chunked_logprob, "_TRITON_AVAILABLE", True)
     assert TrainingArguments(per_device_train_batch_size=4).train_batch_size == 8  # what Trainer does by itself
@@ -443,7 +452,7 @@ def test_a_pair_that_the_limit_leaves_nothing_to_compare_is_dropped_and_counted(
         ("sft", {"preference": {"beta": 0.2}}, "no effect with objective=sft"),
         ("dpo", {"preference": {"generations": 4}}, "set objective=grpo"),
         ("dpo", {"method": "full"}, "second model"),
-        ("dpo", {"fit": {"strategy": "fsdp"}}, "fit.strategy=ddp"),
+        ("dpo", {"fit": {"strategy": "fsdp"}}, "fit.strategy=fsdp"),
         ("dpo", {"fit": {"recompute": 1}}, "Use all or 0"),
         ("dpo", {"lora": {"dropout": 0.1}}, "lora.dropout"),
         ("dpo", {"model": {"precision": "fp16"}}, "can't scale the loss"),

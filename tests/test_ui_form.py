@@ -15,8 +15,8 @@ import pytest
 from traitlets import TraitError
 
 import ftnb
-from ftnb.config._config import from_arguments
 from ftnb.config._messages import fields
+from ftnb.config._pairs import from_arguments
 from ftnb.run._folder import RunFolder
 from ftnb.ui import _checker, _form, _launcher
 from ftnb.ui._fields import widgets_in
@@ -163,6 +163,13 @@ def test_quick_values_are_remembered_until_the_cell_changes(unchecked):
     assert ftnb.configure(data="a.csv").config.train.epochs is None
 
 
+def test_quick_a_replaced_form_leaves_no_widget_open(unchecked):
+    first = ftnb.configure(data="a.csv")
+    parts = [part for each in widgets_in(first) for part in (each, each.layout, getattr(each, "style", each))]
+    ftnb.configure(data="a.csv")
+    assert len(parts) > 1000 and not any(part.comm for part in parts)
+
+
 def test_quick_a_damaged_or_unwritable_memory_is_survived(unchecked):
     path = ftnb.configure(data="a.csv")._memory.path
     path.write_text('{"data.path": "b.csv", "gone": "1", "method": "older"')
@@ -171,6 +178,7 @@ def test_quick_a_damaged_or_unwritable_memory_is_survived(unchecked):
     assert "method can&#x27;t be" in html(ftnb.configure(data="a.csv"))
     Path("runs").rename("moved")
     Path("runs").touch()
+    Path("a.csv").touch()
     form = ftnb.configure(data="a.csv")
     button(form, "Start").click()
     assert "won&#x27;t be remembered" in html(form) and "Can&#x27;t start" in html(form)
@@ -201,6 +209,7 @@ with (folder := RunFolder("run")).claim():
 def test_quick_buttons_follow_a_launch_through_a_restart_and_a_kill(unchecked, monkeypatch):
     """A light process stands in for training here. The browser test runs the real one."""
     monkeypatch.setattr(_launcher, "spawn", lambda _, **streams: _checker.spawn(["-c", STAND_IN], **streams))
+    Path("a.csv").touch()
     first = ftnb.configure(data="a.csv", run={"start_over": True})
     button(first, "Start").click()
     pid = first._launcher._process.pid
@@ -239,6 +248,7 @@ def test_quick_the_report_is_waited_for_and_its_failure_shown(unchecked, monkeyp
         return _checker.spawn(["-c", FINISHING], **streams | {"stdin": subprocess.PIPE})
 
     monkeypatch.setattr(_launcher, "spawn", spawn)
+    Path("a.csv").touch()
     form = ftnb.configure(data="a.csv")
     button(form, "Start").click()
     until(lambda: enabled(form) == ["Pause"] and form._launcher.state == "running")
@@ -252,7 +262,10 @@ def test_quick_the_report_is_waited_for_and_its_failure_shown(unchecked, monkeyp
 
 
 def test_quick_a_refused_or_cancelled_launch_can_be_started_again(unchecked):
-    form = ftnb.configure(data="missing.csv")
+    form = ftnb.configure(data="a.csv")
+    button(form, "Start").click()
+    assert "a.csv does not exist" in html(form) and enabled(form) == ["Start"]
+    Path("a.csv").touch()
     button(form, "Start").click()
     button(form, "Pause").click()
     until(lambda: "Stopped before training" in html(form))

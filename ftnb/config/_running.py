@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunSettings', 'FitSettings']
 
-# %% ../../nbs/config/03_running.ipynb #b085dc2f
+# %% ../../nbs/config/03_running.ipynb #49b99669
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -87,5 +87,5 @@ class FitSettings(Section):
     strategy: Literal["auto", "ddp", "fsdp"] = Field(
         "auto", description="With several devices: a copy of the model on each (ddp), or a share of it (fsdp)."
     )
-    cpu_offload: bool = Field(False, description="Under fsdp, keep weights and optimiser state in host memory.")
+    cpu_offload: bool = Field(False, description="Keep weights and optimiser state in host memory. It implies fsdp.")
     timeout: Duration = Field("30m", description="How long one device waits for the others.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'Example', 'Entry', 'write_examples', 'Examples']
 
-# %% ../../nbs/data/00_examples.ipynb #290a0433
+# %% ../../nbs/data/00_examples.ipynb #e0579a46
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Finding', 'Software', 'installed', 'int8_fault', 'diagnose', 'preflight']
 
-# %% ../../nbs/hardware/03_faults.ipynb #83202232
+# %% ../../nbs/hardware/03_faults.ipynb #772797a9
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from .._errors import InputError
+from .._errors import InputError, Notify
 from ..config._config import Config
 from ._machine import GIB, Gpu, Hardware
 from ._platform import runs_root
@@ -156,7 +156,7 @@ def diagnose(config: Config, hardware: Hardware, software: Software) -> list[Fin
     return [*cards, *filter(None, others), _output(config, hardware)]
 
 # %% ../../nbs/hardware/03_faults.ipynb #088e4ffa
-def preflight(config: Config, hardware: Hardware, notify: Callable[[str], None]) -> None:
+def preflight(config: Config, hardware: Hardware, notify: Notify) -> None:
     "Raises `InputError` for a fault, and passes warnings to `notify`."
     for finding in diagnose(config, hardware, installed()):
         if finding.status == "fault":

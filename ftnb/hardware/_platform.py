@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['runs_root', 'earlier_outputs', 'time_limit', 'prepare_environment']
 
-# %% ../../nbs/hardware/01_platform.ipynb #b38865bd
+# %% ../../nbs/hardware/01_platform.ipynb #1b56fda7
 import os
 import sys
 import time
@@ -52,6 +52,9 @@ def _defaults(environment: Mapping[str, str], hub_imported: bool) -> dict[str, s
             defaults["HF_HUB_CACHE"] = "/tmp/huggingface"
     return {name: value for name, value in defaults.items() if name not in environment}
 
+# %% ../../nbs/hardware/01_platform.ipynb #f21c8d3d
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+
 # %% ../../nbs/hardware/01_platform.ipynb #9ccdee71
 def _secret(platform: Platform, name: str) -> str | None:
     try:
@@ -69,7 +72,9 @@ def _secret(platform: Platform, name: str) -> str | None:
 
 # %% ../../nbs/hardware/01_platform.ipynb #917b609f
 def prepare_environment() -> None:
-    "On Kaggle and Colab, sets the cache folders, the allocator and the secrets. Call it before CUDA starts."
+    "Sets the caches, and on Kaggle and Colab the allocator and the secrets. Call it before torch computes."
+    for cache, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(cache, capacity)
     os.environ.update(_defaults(os.environ, "huggingface_hub.constants" in sys.modules))
     if (platform := platform_of(os.environ)) != "other" and "RANK" not in os.environ:
         for name in ("HF_TOKEN", "WANDB_API_KEY"):

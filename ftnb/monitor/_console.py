@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kernel', 'has_browser', 'is_watched', 'say', 'draw', 'duration_text']
 
-# %% ../../nbs/monitor/00_console.ipynb #e036fe7e
+# %% ../../nbs/monitor/00_console.ipynb #9b752c3d
 import os
 import sys
 import threading

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESULTS', 'METRICS', 'REPORT', 'State', 'require_writable', 'Status', 'ending', 'RunFolder']
 
-# %% ../../nbs/run/04_folder.ipynb #fcc0da10
+# %% ../../nbs/run/04_folder.ipynb #24651d3d
 import json
 import os
 import tempfile

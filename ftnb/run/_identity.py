@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Identity', 'differences', 'default_output']
 
-# %% ../../nbs/run/06_identity.ipynb #8bc3f98a
+# %% ../../nbs/run/06_identity.ipynb #7ed42afd
 import hashlib
 import json
 import re
@@ -63,7 +63,7 @@ def differences(record: Record, config: Config, identity: Identity) -> list[str]
 
 # %% ../../nbs/run/06_identity.ipynb #7f0d36bf
 def _slug(name: str | list[str] | None, fallback: str, *, stem: bool = False) -> str:
-    last = Path(str(name[0] if isinstance(name, list) and name else name or "").partition("?")[0])
+    last = Path(str(name[0] if isinstance(name, list) and name else name or ""))
     return re.sub(r"[^\w.]+", "-", last.stem if stem else last.name)[:32].strip("-.") or fallback
 
 # %% ../../nbs/run/06_identity.ipynb #11227fcd

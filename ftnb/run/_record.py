@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'RECORD', 'CONFIG', 'Record', 'storable', 'is_as_written', 'write_record', 'read_record', 'checkpoints_in']
 
-# %% ../../nbs/run/03_record.ipynb #a1a02f23
+# %% ../../nbs/run/03_record.ipynb #61b6b9f7
 import hashlib
 import json
 import re
@@ -15,7 +15,6 @@ from pathlib import Path
 
 from .._errors import InputError
 from ..config._config import Config
-from ._events import scrubbed
 from ._sealed import aside, unused
 
 # %% ../../nbs/run/03_record.ipynb #f62b7958
@@ -38,15 +37,8 @@ class Record:
 
 # %% ../../nbs/run/03_record.ipynb #55a29793
 def storable(config: Config) -> Config:
-    "`config` without its one-off keys, or the secrets in its addresses."
-
-    def safe(path: object) -> object:
-        if isinstance(path, list):
-            return [safe(each) for each in path]
-        return scrubbed(path) if isinstance(path, str) and "://" in path else path
-
-    data = {"path": safe(config.data.path), "eval_path": safe(config.data.eval_path)}
-    return config.replace(run={"start_over": False, "resume_from": None}, data=data)
+    "`config` without its one-off keys."
+    return config.replace(run={"start_over": False, "resume_from": None})
 
 # %% ../../nbs/run/03_record.ipynb #2d9006e7
 def _heading(body: bytes) -> bytes:

@@ -5,21 +5,17 @@
 # %% auto #0
 __all__ = ['copy_to_top']
 
-# %% ../../nbs/run/09_top.ipynb #c822a434
-import hashlib
+# %% ../../nbs/run/09_top.ipynb #5db1ce72
 import shutil
 from pathlib import Path
 
-from ._events import Notify
+from .._errors import Notify
 from ._folder import RunFolder
-from ._sealed import aside, read_seal, unused
+from ._sealed import aside, read_seal, sha256_of, unused
 
 # %% ../../nbs/run/09_top.ipynb #14c5b31f
 def _hash(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256_of(path) if path.is_file() else None
 
 # %% ../../nbs/run/09_top.ipynb #605073ae
 def copy_to_top(folder: RunFolder, notify: Notify) -> None:

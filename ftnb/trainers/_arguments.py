@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['device_share', 'trl_arguments']
 
-# %% ../../nbs/trainers/01_arguments.ipynb #168cead9
+# %% ../../nbs/trainers/01_arguments.ipynb #c707ede1
 from typing import Any
 
 from trl import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
@@ -15,6 +15,7 @@ from .._errors import InputError
 from ..config._config import Config
 from ..config._values import seconds
 from ..data._judged import Judged
+from ..engine._steps import schedule_of
 from ..hardware._machine import Hardware
 
 # %% ../../nbs/trainers/01_arguments.ipynb #1ec91349
@@ -53,17 +54,14 @@ def _batches(config: Config, data: Judged, devices: int) -> dict[str, int]:
 # %% ../../nbs/trainers/01_arguments.ipynb #9e9ec8e2
 def _optimisation(config: Config, steps: int, gpu: bool) -> dict[str, Any]:
     train = config.train
-    warmup = round(train.warmup * steps) if train.warmup < 1 else int(train.warmup)
-    warmup = warmup if train.max_warmup is None else min(warmup, train.max_warmup)
-    schedules = {"constant": "constant_with_warmup", "wsd": "warmup_stable_decay"}
-    options = {"wsd": {"num_decay_steps": steps // 5}, "inverse_sqrt": {"timescale": warmup or max(steps // 10, 1)}}
+    schedule, warmup, options = schedule_of(train, steps)
     optimizers = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit", "paged_adamw": "paged_adamw_32bit"}
     optimizer = train.optimizer if gpu else train.optimizer.removeprefix("paged_")  # a CPU has nowhere to page to
     return {
         "max_steps": steps,
         "learning_rate": train.lr,
-        "lr_scheduler_type": schedules.get(train.schedule, train.schedule),
-        "lr_scheduler_kwargs": options.get(train.schedule, {}),
+        "lr_scheduler_type": schedule,
+        "lr_scheduler_kwargs": options,
         "warmup_steps": warmup,
         "optim": optimizers.get(optimizer, optimizer),
         "weight_decay": train.weight_decay,
@@ -83,6 +81,9 @@ def _objective(config: Config) -> dict[str, Any]:
             "temperature": settings.temperature,
             "reward_weights": settings.reward_weights or None,
             "shuffle_dataset": config.data.shuffle,
+            # On CUDA, sampling from NaN is an assertion that ends the process. This way it shows in the step's loss,
+            # unless a temperature below 1 takes an infinite logit out of range again.
+            "generation_kwargs": {"remove_invalid_values": True},
         }
     own: dict[str, dict[str, Any]] = {
         "sft": {"train_sampling_strategy": order, "dataset_kwargs": {"skip_prepare_dataset": True}},

@@ -5,32 +5,30 @@
 # %% auto #0
 __all__ = ['Bridge']
 
-# %% ../../nbs/trainers/03_bridge.ipynb #569cb424
+# %% ../../nbs/trainers/03_bridge.ipynb #d3720977
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from .._errors import InputError
 from ..config._config import Config
 from ..data._chat import ChatFormatter
+from ..engine._course import Course
 from ..engine._fit import free_memory, is_out_of_memory
 from ..engine._keeper import Keeper
-from ..engine._learner import Learner
+from ..engine._learner import Learner, seed_step
 from ..engine._optimizer import LossScale
 from ..engine._state import Progress, load_state
 from ..engine._world import World
 from ..models._load import DTYPES
 from ..monitor._callback import measures
-from ..run._events import Event, Listener
+from ..run._events import Listener
 from ..run._folder import RunFolder
-from ..run._pause import Cadence
 from ._trainers import overflows, train_from
 
 # %% ../../nbs/trainers/03_bridge.ipynb #4cb22ec6
@@ -70,36 +68,28 @@ class Bridge(TrainerCallback):
         emit: Listener,
         world: World,
     ) -> None:
-        self._trainer, self._config, self._checkpoint, self._emit = trainer, config, checkpoint, emit
+        self._trainer, self._config, self._checkpoint = trainer, config, checkpoint
         trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
-        self._scaler, self._world = trainer.accelerator.scaler, world
+        self._scaler = trainer.accelerator.scaler
         self._state = _State(trained, trainer.create_optimizer(), world, LossScale() if self._scaler else None)
         learner = cast(Learner, self._state)
         self.keeper = Keeper(folder, config, trainer.model, learner, formatter)
-        self.progress = load_state(checkpoint, learner) if checkpoint else Progress()
-        self.seconds: dict[str, float] = {}  # the longest that a step, an evaluation and a save took
-        self._saved, self._tokens, self._updating = self.progress.step, 0, False
-        self._reason: str | None = None
+        self._progress = load_state(checkpoint, learner) if checkpoint else Progress()
+        self.course = Course(config, trainer.args.max_steps, self._progress, emit, world)
+        self._tokens, self._updating = 0, False
 
-    def run(self, reason_to_pause: Callable[[float], str | None]) -> str | None:
-        "Trains to the end, or returns why it paused. Either way it saves, unless it pauses on a bad step."
-        trainer, run = self._trainer, self._config.run
-        self._reason_to_pause, self._saves = reason_to_pause, Cadence(run.save_every)
-        self._evaluations = Cadence(max(trainer.args.max_steps // 5, 50) if run.eval_every is None else run.eval_every)
+    def run(self) -> None:
+        "Trains until the course is done or pauses."
         if scale := self._state.loss_scale:
             restored = {"scale": scale.value, "_growth_tracker": scale.calm_steps}
             self._scaler.load_state_dict(self._scaler.state_dict() | restored)
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(self)
-        if failure := None if self._done() else self._failure():
+        self._trainer.remove_callback(PrinterCallback)
+        self._trainer.add_callback(self)
+        if failure := None if self.course.done else self._failure():
             free_memory()  # only here has a traceback let go of the activations
-            is_whole = not self._updating and not self.progress.bad_steps
-            if is_whole and self.progress.step > self._saved and self._world.size == 1:
+            if self.course.unsaved and not self._updating and self.course.world.size == 1:
                 self._save()
             raise failure
-        if self._done() and self.progress.step < trainer.args.max_steps:
-            self._notify(f"Stopping early: the held-out loss hasn't fallen in {run.patience} evaluations.")
-        return self._reason
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         args.eval_on_start = not state.global_step and self._trainer.eval_dataset is not None
@@ -122,12 +112,12 @@ class Bridge(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "loss" not in logs:
             return
-        self.progress.step, self._updating = state.global_step, False
+        self._progress.step, self._updating = state.global_step, False
         tokens, self._tokens = logs["num_tokens"] - self._tokens, logs["num_tokens"]
-        self._report("step", measures(logs) | {"lr": self._rate, "epoch": state.epoch, "tokens": int(tokens)})
+        counts = {"lr": self._rate, "epoch": state.epoch, "tokens": int(tokens)}
+        self.course.report("step", self._began, measures(logs) | counts)
         self._check(logs["loss"], logs["grad_norm"])
-        due = self._world.decide(self._evaluations.due(state.global_step))
-        if (due or self._done()) and self._trainer.eval_dataset is not None:
+        if self.course.evaluation_due() and self._trainer.eval_dataset is not None:
             control.should_evaluate = True
             self._begin(0)
         else:
@@ -137,44 +127,31 @@ class Bridge(TrainerCallback):
         found = measures(metrics, "eval_")
         if self._config.objective == "grpo":  # one answer to each prompt has a reward, but no loss or spread
             found = {key: value for key, value in found.items() if key not in ("loss", "reward_std")}
-        self._report("eval", found)
+        self.course.report("eval", self._began, found)
         if state.global_step:
             if "loss" in found:
-                self.progress.evaluated(found["loss"])
+                self._progress.evaluated(found["loss"])
             self._save_or_pause(control)
 
     def _begin(self, number: int) -> None:
-        torch.manual_seed(
-            int(np.random.SeedSequence([self._config.train.seed, number, self._world.rank]).generate_state(1)[0])
-        )
+        seed_step(self._config.train.seed, number, self.course.world.rank)
         self._began = time.perf_counter()
 
-    def _done(self) -> bool:
-        progress, patience = self.progress, self._config.run.patience or math.inf
-        return bool(progress.step >= self._trainer.args.max_steps or progress.stale_evaluations >= patience)
-
     def _check(self, loss: float, norm: float) -> None:
-        step = self.progress.step
         if not math.isfinite(loss):
             self._trainer._tr_loss.zero_()  # its running sum would stay NaN for good
         # In fp16 a gradient overflows now and then while the scale settles. Only at the lowest scale is that a fault.
         overflowed = self._scaler and self._scaler.get_scale() >= 1
-        is_bad = not math.isfinite(loss) or not (math.isfinite(norm) or overflowed)
-        self.progress.bad_steps = self.progress.bad_steps + 1 if is_bad else 0
-        if self.progress.bad_steps >= 3:
-            raise self._diverged()
+        self.course.count_step(math.isfinite(loss) and bool(math.isfinite(norm) or overflowed))
         if not math.isfinite(norm):
-            self._notify(f"Step {step} had a gradient that isn't finite, and was not learned from.")
+            self.course.notify(
+                f"Step {self._progress.step} had a gradient that isn't finite, and was not learned from."
+            )
 
     def _save_or_pause(self, control: Any) -> None:
-        step, done = self.progress.step, self._done()
-        asked = None if done else self._reason_to_pause(sum(self.seconds.values()))
-        dues, reasons = zip(*self._world.gather((self._saves.due(step), asked)), strict=True)
-        self._reason = next(filter(None, reasons), None)
-        wanted = dues[0] or self._reason or (self._config.run.keep_best and self.progress.best_step == step)
-        if done or (wanted and not self.progress.bad_steps):  # a resume should try a bad step again
+        if self.course.save_due():
             self._save()
-        control.should_training_stop = bool(done or self._reason)
+        control.should_training_stop = bool(self.course.done or self.course.pause_reason)
 
     def _save(self) -> None:
         self._began = time.perf_counter()
@@ -183,9 +160,8 @@ class Bridge(TrainerCallback):
         if self._scaler:
             scale = self._scaler.state_dict()
             self._state.loss_scale = LossScale(scale["scale"], scale["_growth_tracker"])
-        self.keeper.save(self.progress)
-        self._saved = self.progress.step
-        self._report("checkpoint", {})
+        self.keeper.save(self._progress)
+        self.course.report("checkpoint", self._began, {})
 
     def _sound(self) -> bool:
         largest = torch.nn.utils.get_total_norm(self._state.trained.values(), math.inf)
@@ -193,18 +169,13 @@ class Bridge(TrainerCallback):
         return bool(largest <= torch.finfo(torch.float16).max) and not overflows(self._trainer.model, range(8), dtype)
 
     def _diverged(self) -> InputError:
-        kept = f"The checkpoint of step {self._saved} is untouched." if self._saved else "Nothing was saved."
-        wider = "" if self._config.model.precision == "fp32" else "set model.precision=fp32, or "
         self._updating = True  # so that these weights aren't saved on the way out
-        return InputError(
-            f"At step {self.progress.step} the loss or its gradient is no longer finite. {kept} "
-            f"To go on, {wider}begin again with train.lr below {self._config.train.lr:g}."
-        )
+        return self.course.diverged()
 
     def _failure(self) -> InputError | None:
         "Trains, and returns any error that the user can fix."
         try:
-            train_from(self._trainer, self._checkpoint, self.progress.step)
+            train_from(self._trainer, self._checkpoint, self._progress.step)
         except InputError as error:
             return InputError(str(error))
         except Exception as error:
@@ -214,11 +185,3 @@ class Bridge(TrainerCallback):
                 return self._diverged()
             raise
         return None
-
-    def _report(self, kind: str, values: Event) -> None:
-        took = time.perf_counter() - self._began
-        self.seconds[kind] = max(self.seconds.get(kind, 0), took)
-        self._emit({"event": kind, "step": self.progress.step, **values, "seconds": took})
-
-    def _notify(self, text: str) -> None:
-        self._emit({"event": "notice", "step": self.progress.step, "text": text})

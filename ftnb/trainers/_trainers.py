@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_from', 'SFTTrainer', 'DPOTrainer', 'KTOTrainer', 'GRPOTrainer', 'make_trainer', 'overflows']
 
-# %% ../../nbs/trainers/02_trainers.ipynb #8a7a5102
+# %% ../../nbs/trainers/02_trainers.ipynb #ff6cfb06
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..config._config import Config
 from ..data._chat import ChatFormatter
 from ..data._judged import Judged
 from ..models._adapters import load_adapter
-from ..models._load import Model
+from ..models._load import Model, add_stops
 from ._rewards import reward_function
 
 # %% ../../nbs/trainers/02_trainers.ipynb #5de6f357
@@ -112,9 +112,7 @@ def make_trainer(
         if names.count(names[at]) > 1:  # two lambdas, say, which TRL would log as one average
             reward.__name__ += f"_{at + 1}"
     shuffled_once = config.objective == "kto" and config.data.shuffle
-    own = model.generation_config.eos_token_id  # kept, as they are saved with the adapter
-    stops = [*formatter.stop_ids, *([own] if isinstance(own, int) else own or [])]
-    model.generation_config.eos_token_id = list(dict.fromkeys(stops))
+    add_stops(model.generation_config, formatter.stop_ids)
     unrounded = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
     trainer = kinds[config.objective](
         model=model,

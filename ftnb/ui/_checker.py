@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Finding', 'spawn', 'terminate', 'serve', 'Checker']
 
-# %% ../../nbs/ui/03_checker.ipynb #c3b9ffe0
+# %% ../../nbs/ui/03_checker.ipynb #58efd9f7
 import json
 import os
 import queue

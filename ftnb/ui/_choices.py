@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRESETS', 'card_gib', 'models_for', 'home', 'walk', 'places', 'find_inputs', 'save_upload']
 
-# %% ../../nbs/ui/00_choices.ipynb #0723ca76
+# %% ../../nbs/ui/00_choices.ipynb #1388f9cd
 import os
 import re
 import subprocess

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['button', 'code', 'Controls']
 
-# %% ../../nbs/ui/05_controls.ipynb #a4036daf
+# %% ../../nbs/ui/05_controls.ipynb #6b4dc3bf
 from collections.abc import Callable
 from typing import Any
 

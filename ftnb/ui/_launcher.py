@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Launcher']
 
-# %% ../../nbs/ui/04_launcher.ipynb #f7f2fd23
+# %% ../../nbs/ui/04_launcher.ipynb #0a2bc020
 import os
 import re
 import subprocess
@@ -18,6 +18,7 @@ import psutil
 
 from .._errors import InputError
 from ..config._config import Config, learning_settings
+from ..data._sources import require_data
 from ..monitor._dashboard import Follower
 from ..run._events import scrubbed
 from ..run._folder import RunFolder
@@ -74,8 +75,9 @@ class Launcher:
         return bool(config and self.config and _which_run(config) == _which_run(self.config))
 
     def start(self, config: Config) -> None:
-        if generating := sys.modules.get("ftnb.results._generate"):  # the kernel may hold a model on the card
-            generating.forget_models()
+        require_data(config.data)  # a web address may hold a password, and is refused before anything is written
+        if trained := sys.modules.get("ftnb.results._trained"):  # the kernel may hold a model on the card
+            trained.forget_models()
         folder = self._launch.get("folder") if self.is_for(config) and not config.run.start_over else None
         try:
             self._yaml.parent.mkdir(parents=True, exist_ok=True)

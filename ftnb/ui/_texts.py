@@ -6,7 +6,7 @@
 __all__ = ['Texts', 'SCHEMA', 'as_text', 'to_texts', 'from_texts', 'culprit', 'judge', 'as_yaml', 'as_command', 'Memory',
            'read_json', 'write_json']
 
-# %% ../../nbs/ui/01_texts.ipynb #27e6f8ff
+# %% ../../nbs/ui/01_texts.ipynb #26b746e9
 import hashlib
 import json
 import os
@@ -21,8 +21,9 @@ from typing import Any
 import yaml
 
 from .._errors import InputError
-from ..config._config import Config, from_arguments
+from ..config._config import Config
 from ..config._messages import fields
+from ..config._pairs import from_arguments
 from ..hardware._machine import Hardware, platform_of
 from ..hardware._platform import earlier_outputs
 from ..run._events import scrubbed
