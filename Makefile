@@ -8,9 +8,11 @@ CORE_TESTS := tests/test_equality.py tests/test_train.py tests/test_survival.py 
 
 .PHONY: test test-platforms test-install demo bench docs lint export
 
+# Tests start many processes, so the source is compiled once. Some wait for those, so there is a third worker.
 test: lint
+	$(BIN)/python -m compileall -q ftnb
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
-	$(BIN)/pytest -n 2 --dist loadfile -q
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -q
 
 # Installing ftnb over the platforms' packages must add ftnb and change nothing else.
 test-platforms: .venv-platforms/.installed
