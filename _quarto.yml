@@ -1,12 +1,15 @@
 project:
   type: website
 
+filters: [links.lua]
+
 format:
   html:
     theme:
       light: cosmo
       dark: darkly
     toc: true
+    toc-expand: 2
     tbl-colwidths: false
     code-overflow: wrap
     grid:
@@ -24,11 +27,27 @@ website:
       - section: Tutorials
         contents: tutorials/*
       - section: Manual
-        contents: docs/*.md
+        contents:
+          - docs/notebook.md
+          - docs/training.md
+          - docs/data.md
+          - docs/config.md
+          - docs/hardware.md
+          - docs/runs.md
+          - docs/monitoring.md
+          - docs/multi-gpu.md
+          - docs/evaluating.md
+          - docs/export.md
+          - docs/preference.md
+          - docs/recipes.md
+          - docs/wersa.md
+          - docs/performance.md
+          - docs/architecture.md
       - section: Source
         contents:
           - 00_errors.ipynb
           - 01_hub.ipynb
+          - 02_architecture.ipynb
           - section: api
             contents: api/*
           - section: config
