@@ -105,3 +105,33 @@ def test_a_paused_run_of_format_1_resumes():
     assert (run.status, run.metrics("start")[-1]["step"]) == ("finished", 3)
     unbroken = json.loads(Path("losses.json").read_text())
     assert [event["loss"] for event in run.metrics()] == pytest.approx(unbroken, rel=1e-4)
+
+
+@pytest.mark.parametrize("output", [None, "moved"])
+def test_the_same_call_resumes_format_1_on_the_tokens_that_it_began_with(output):
+    """Its rows are cut, dropped, repeated and switched off, and hold a special token and an unknown role."""
+    stored = FIXTURES / "format-1-defaults"
+    (paused,) = stored.glob("model-chats-*")
+    folder = shutil.copytree(paused, Path(output or f"runs/{paused.name}").absolute())
+    call = {
+        "model": {"name": FIXTURES / "format-1" / "model", "precision": "fp32"},
+        "data": {"path": stored / "chats.jsonl", "eval_size": 4},
+        "lora": {"r": 2},
+        "train": {"lr": 0.03, "epochs": 2},
+        "run": {"output": output, "report_time": 0},
+    }
+    run = ftnb.train(**call)
+    assert (run.path, run.metrics("start")[-1]["step"]) == (folder, 2)
+    unbroken = json.loads((stored / "losses.json").read_text())
+    assert [event["loss"] for event in run.metrics()] == pytest.approx(unbroken, rel=1e-4)
+    assert run.evaluate(limit=0)["after"]["loss"] == pytest.approx(run.metrics("eval")[-1]["loss"], rel=1e-4)
+    longer = ftnb.train(**call | {"train": {"lr": 0.03, "epochs": 3}})
+    assert (longer.path, longer.metrics("start")[-1]["step"]) == (folder, 6)
+    with pytest.raises(ftnb.InputError, match="data.roles.narrator"):
+        ftnb.train(**call | {"run": {"output": "new"}})
+
+
+def test_a_run_of_format_1_is_evaluated_as_it_is():
+    shutil.copytree(FIXTURES / "format-1", ".", dirs_exist_ok=True)
+    run = ftnb.Run("run", model="model")
+    assert run.evaluate(limit=0)["before"]["loss"] == pytest.approx(run.metrics("eval")[0]["loss"], rel=1e-4)

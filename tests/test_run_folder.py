@@ -17,12 +17,13 @@ from pathlib import Path
 import pytest
 
 from ftnb import Config, InputError
+from ftnb.config._config import RECORD
 from ftnb.run import _lock
 from ftnb.run._checkpoints import require_space, save_checkpoint, verified
 from ftnb.run._folder import RunFolder, require_writable
 from ftnb.run._identity import Identity
 from ftnb.run._pause import Cadence, pausing
-from ftnb.run._record import RECORD, checkpoints_in
+from ftnb.run._record import checkpoints_in
 from ftnb.run._resume import Start, begin
 
 HOLD = """

@@ -15,10 +15,11 @@ from pathlib import Path
 import pytest
 
 from ftnb import Config, InputError
+from ftnb.config._config import RECORD
 from ftnb.run._checkpoints import save_checkpoint, verified
 from ftnb.run._folder import RunFolder
 from ftnb.run._identity import Identity, default_output
-from ftnb.run._record import RECORD, checkpoints_in
+from ftnb.run._record import checkpoints_in
 from ftnb.run._resume import begin, find_start
 from ftnb.run._sealed import SEAL
 

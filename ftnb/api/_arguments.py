@@ -16,10 +16,10 @@ from shutil import copyfileobj
 from tempfile import TemporaryFile
 from typing import Any
 
+from .._cache import cache_root, cached
 from .._errors import InputError
 from ._trl_start import with_earlier_run
 from ..config._config import Config, merged
-from ..data._cache import cache_root, cached
 from ..data._read import without_nulls
 
 # %% ../../nbs/api/00_arguments.ipynb #881a5d2b

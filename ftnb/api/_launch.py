@@ -40,7 +40,7 @@ def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
         with job.folder.claim():
             start = job_start(job, notices)
         if not start.finished:
-            run_ranks(job.config, job.folder, ranks, listeners, started)
+            run_ranks(job.asked, job.folder, ranks, listeners, started)
         return
     with together(job.config.fit, job.hardware) as (world, held):
         world.lead(lambda: held.enter_context(job.folder.claim()))

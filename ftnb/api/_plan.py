@@ -31,20 +31,26 @@ if TYPE_CHECKING:
     from ftnb.engine._memory import Memory
 
 # %% ../../nbs/api/04_plan.ipynb #512820d9
-def _workload(config: Config, notes: list[str]) -> "tuple[Demand, Work, int | None]":
+def _workload(
+    config: Config, architecture: Any, hardware: Hardware, notes: list[str]
+) -> "tuple[Demand, Work, int | None]":
     "The run's demand, its tokens and its steps. Where the steps aren't known, the tokens are those of one."
     from ftnb.engine._costs import Work
     from ftnb.engine._demand import assumed_demand, demand_of
     from ftnb.engine._steps import Steps
 
     if not config.data.path:
-        length, steps = config.data.max_length, config.train.steps
+        length, steps = config.data.nominal_length, config.train.steps
         notes.append(f"No data was given, so every row is taken to be {length:,} tokens long (data.max_length).")
         tokens = (steps or 1) * config.train.batch_size * length
         return assumed_demand(config), Work(tokens, tokens, length), steps
     from ftnb.data._prepare import prepare
+    from ftnb.engine._length import TooLongHere, fitted_data
 
-    examples = prepare(config, notes.append).train
+    try:
+        examples = fitted_data(config, architecture, hardware, notes.append).train
+    except TooLongHere:  # then the plan is of the rows as they are, and says what would make them fit
+        examples = prepare(config, notes.append).train
     lengths, order = examples.lengths, Steps(len(examples), config.train, config.data.shuffle)
     epochs, rest = divmod(order.total, order.per_epoch)
     last = [index for step in range(order.total - rest, order.total) for index in order[step + 1]]
@@ -104,7 +110,7 @@ def _plan(config: Config, hardware: Hardware, here: bool) -> Plan:
     shapes = skeleton(config, architecture)
     if config.method == "lora":
         check_targets(shapes, config.lora, notes.append)
-    demand, work, steps = _workload(config, notes)
+    demand, work, steps = _workload(config, architecture, hardware, notes)
     choice, advice = planned(config, architecture, hardware, demand, notes.append)
     chosen, memory = choice.config, choice.memory
     if chosen.fit.strategy == "fsdp":
@@ -143,8 +149,8 @@ def plan(
 ) -> Plan:
     """What a run would take, and the settings that `train` would choose for it.
 
-    `config` and `settings` are those of `train`; without data, every row is taken to be `data.max_length` long. `gpu`
-    names a machine other than this one: `t4`, `2xt4`, `p100`, `l4`, `a100`, `h100`, `8xh200`, or a size in GiB.
+    `config` and `settings` are those of `train`; without data, every row is taken to be `data.max_length` long,
+    or 2,048. `gpu` names another machine: `t4`, `2xt4`, `p100`, `l4`, `a100`, `h100`, `8xh200`, or a size in GiB.
     """
     prepare_environment()
     resolved = with_defaults(to_config(config, settings))

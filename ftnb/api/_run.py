@@ -14,17 +14,23 @@ from typing import TYPE_CHECKING, Any
 from .._errors import printable
 from ..config._config import Config
 from ..monitor._console import say
-from ..run._folder import RunFolder
+from ..run._folder import open_run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/api/02_run.ipynb #8c2f4329
 class Run:
-    "The run in the folder `path`."
+    """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        self._folder = RunFolder(path)
+    `model` is the base model's folder, if it has moved. Code that comes with the model runs only with
+    `trust_remote_code`, whatever the run was trained with.
+    """
+
+    def __init__(
+        self, path: str | PathLike[str], *, model: str | PathLike[str] | None = None, trust_remote_code: bool = False
+    ) -> None:
+        self._folder = open_run(path, model, trust_remote_code)
         self._folder.config()  # fails now if there is no run
 
     @property
@@ -67,7 +73,7 @@ class Run:
         "A notebook panel that answers a prompt before and after training, side by side."
         from ftnb.results._panel import compare
 
-        return compare(self.path)
+        return compare(self._folder)
 
     def chat(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
         "The trained model's answer to a message, or to a list of them with roles."
@@ -106,7 +112,8 @@ class Run:
         from ftnb.api._arguments import to_config
         from ftnb.results._evaluate import evaluate
 
-        path = None if data is None else to_config(self.config, {"data": {"path": data}}).data.path
+        given = {"data": {"path": data, "cache_dir": self._folder.config().data.cache_dir}}
+        path = None if data is None else to_config(None, given).data.path
         return evaluate(
             self._folder, path, say, metric=metric, limit=limit, max_new_tokens=max_new_tokens, report=report
         )

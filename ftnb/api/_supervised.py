@@ -8,12 +8,12 @@ __all__ = ['train_supervised']
 # %% ../../nbs/api/10_supervised.ipynb #54002078
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 
 from ._agree import leaders_start
-from ._job import Job, carry_out, choose_for, job_start, start_event
+from ._job import Job, begin_job, carry_out, choose_for, job_start, start_event
 from ..config._config import Config
 from ..engine._course import Course
 from ..engine._failure import Stranded
@@ -27,7 +27,7 @@ from ..engine._state import Progress, load_state
 from ..engine._world import World
 from ..hardware._machine import Hardware
 from ..run._events import Event, Listener
-from ..run._resume import Start, begin
+from ..run._resume import Start
 
 # %% ../../nbs/api/10_supervised.ipynb #cec06ac2
 def _opening(job: Job, course: Course, learner: Learner) -> Event:
@@ -54,21 +54,24 @@ def _tf32(config: Config, hardware: Hardware) -> Iterator[None]:
         yield
 
 # %% ../../nbs/api/10_supervised.ipynb #cfb24688
-def _train(job: Job, start: Start, emit: Listener, started: float, world: World) -> None:
+def _train(job: Job, start: Start, emit: Listener, started: float, world: World, overflowed: bool) -> None:
     def notify(text: str) -> None:
         emit({"event": "notice", "text": text})
 
     data = job.data
-    config, fit = choose_for(job, start, world, notify)
-    setup = Setup(config, job.architecture, job.hardware, fit, data.formatter._new_token_ids, start.checkpoint, world)
+    config, fit = choose_for(job, start, world, notify, overflowed)
+    setup = Setup(
+        config, job.architecture, job.hardware, fit, data.new_tokens, start.checkpoint, world, data.added_tokens
+    )
     with naming_too_long(data.train, job.steps[start.step + 1], config) as first:
-        config, model, learner = set_up(setup, first, notify)
+        model, learner = set_up(setup, first[0], notify)
+        if config.model.precision == "fp16" and not learner.evaluate(first).finite:
+            raise Overflow(start.step + 1)
     progress = world.in_turns(lambda: load_state(start.checkpoint, learner) if start.checkpoint else Progress(), 0)
-    stored = config.replace(fit=job.config.fit.model_dump())  # as asked: the next machine may have other devices
-    world.lead(lambda: begin(job.folder, start, stored, job.identity))
+    begin_job(job, start, config, world)
     keeper = Keeper(job.folder, config, model, learner, data.formatter)
     course = Course(config, job.steps.total, progress, emit, world)
-    loop = Loop(course, learner, data.train, data.held_out, keeper.save)
+    loop = Loop(course, learner, data.train, data.held_out, keeper.save, keeper.save_best)
     with _tf32(config, job.hardware):
         carry_out(job, course, keeper, _opening(job, course, learner), loop.run, started)
 
@@ -94,10 +97,11 @@ def _explaining_shards() -> Iterator[None]:
 def train_supervised(job: Job, start: Start, emit: Listener, started: float, world: World) -> None:
     "Trains from `start` until the run is finished or has to pause."
     try:
-        return _train(job, start, emit, started, world)
+        return _train(job, start, emit, started, world, overflowed=False)
     except Overflow as overflow:
-        text = f"Step {overflow} overflows fp16, so ftnb carries on in fp32. That is slower and needs more memory."
+        text = (
+            f"At step {overflow} this model's activations overflow fp16, so ftnb carries on in fp32, which is slower."
+        )
     emit({"event": "notice", "text": text})
     free_memory()  # outside the handler, whose traceback holds the model
-    wider = replace(job, config=job.config.replace(model={"precision": "fp32"}, run={"start_over": False}))
-    return _train(wider, leaders_start(lambda: job_start(wider, []), world), emit, started, world)
+    return _train(job, leaders_start(lambda: job_start(job, []), world), emit, started, world, overflowed=True)

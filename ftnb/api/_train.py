@@ -84,4 +84,5 @@ def train(
     """
     started = time.monotonic()
     prepare_environment()
-    return Run(train_since(started, to_config(config, settings), listeners))
+    asked = to_config(config, settings)
+    return Run(train_since(started, asked, listeners), trust_remote_code=asked.model.trust_remote_code)

@@ -9,12 +9,12 @@ __all__ = ['train_with_trl']
 import tempfile
 from typing import Any
 
-from ._job import Job, carry_out, start_event
-from ._trl_job import TrlJob, build_trainer, resolved
+from ._job import Job, begin_job, carry_out, start_event
+from ._trl_job import TrlJob, build_trainer
 from ..engine._course import Course
 from ..engine._world import World
 from ..run._events import Event, Listener
-from ..run._resume import Start, begin
+from ..run._resume import Start
 from ..trainers._bridge import Bridge
 
 # %% ../../nbs/api/15_trl.ipynb #cec06ac2
@@ -40,10 +40,10 @@ def train_with_trl(job: Job, start: Start, emit: Listener, started: float, world
         emit({"event": "notice", "text": text})
 
     assert isinstance(job, TrlJob)
-    config = resolved(job, start, world, notify)
+
     with tempfile.TemporaryDirectory() as scratch:
         silent = {"output_dir": scratch, "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
-        config, trainer = build_trainer(job, config, world.size, notify, **silent)
+        config, trainer = build_trainer(job, start, world, notify, **silent)
         bridge = Bridge(trainer, config, job.folder, job.data.formatter, start.checkpoint, emit, world)
-        world.lead(lambda: begin(job.folder, start, config, job.identity))
+        begin_job(job, start, config, world)
         carry_out(job, bridge.course, bridge.keeper, _opening(job, bridge.course, trainer), bridge.run, started)

@@ -6,13 +6,13 @@
 __all__ = ['Earlier', 'earlier_run', 'with_earlier_run']
 
 # %% ../../nbs/api/17_trl_start.ipynb #135e77b8
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 
 from .._errors import InputError
 from ..config._config import Config
-from ..run._folder import RESULTS, RunFolder
+from ..run._folder import RunFolder, open_run
 from ..run._record import Record
 from ..run._sealed import SEAL, read_seal, sha256_of
 
@@ -40,20 +40,20 @@ def earlier_run(config: Config) -> Earlier | None:
     if config.preference.start_from is None:
         return None
     place = Path(config.preference.start_from).expanduser().absolute()
-    run = RunFolder(place.parent if place.name in RESULTS and (place / SEAL).exists() else place)
+    run = open_run(place) if place.exists() else RunFolder(place)
     if (record := run.record()) is None:
         problem = (
             "is not a run of ftnb's, nor an adapter or a checkpoint in one" if place.exists() else "does not exist"
         )
         raise InputError(f"{place} {problem}. Set preference.start_from to the folder of an earlier run.")
-    saved = place if (place / SEAL).exists() else run.result()
+    saved = place if (place / SEAL).exists() else run.chosen or run.result()
     if saved is None:
         raise InputError(f"The run in {place} isn't finished. Finish it, or name one of its checkpoints/step-N.")
     if record.config.method != "lora":
         raise InputError(f"{saved} is a whole model, not an adapter. Set model.name={saved}, without start_from.")
     if not (saved / _WEIGHTS).is_file():
         raise InputError(f"{saved} has lost {_WEIGHTS}. Copy it again, or start from a checkpoint.")
-    return Earlier(saved, record)
+    return Earlier(saved, replace(record, config=run.config()))
 
 # %% ../../nbs/api/17_trl_start.ipynb #154c5de6
 _FIXED = ("lora.r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora")
@@ -79,4 +79,6 @@ def with_earlier_run(config: Config) -> Config:
             raise InputError(f"{key} is {new}, but the adapter in {earlier.adapter} has {old}. Remove {key}.")
         if new == default != old:
             changes[key] = old.model_dump() if key == "data.role_templates" else old
+    if config.model.name in (None, then.model.name) and then.model.revision and not config.model.revision:
+        changes["model.revision"] = then.model.revision
     return config.replace(**changes)

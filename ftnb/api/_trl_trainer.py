@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from .._errors import InputError
 from ._arguments import to_config
-from ._trl_job import TrlJob, build_trainer, resolved, trl_job
+from ._trl_job import TrlJob, build_trainer, trl_job
 from ..config._config import Config
 from ..engine._course import evaluation_interval
 from ..engine._join import is_rank, together
@@ -86,6 +86,5 @@ def trl_trainer(
     preflight(asked, hardware, say)
     with together(asked.fit, hardware) as (world, _held):
         job = world.in_turns(lambda: trl_job(asked, hardware, say), turn=min(world.rank, 1))
-        config = resolved(job, Start(), world, say)
-    arguments, intervals = _plain_arguments(job, trl_args or {})
-    return build_trainer(job, config, world.size, say, [intervals, *callbacks], **arguments)[1]
+        arguments, intervals = _plain_arguments(job, trl_args or {})
+        return build_trainer(job, Start(), world, say, [intervals, *callbacks], **arguments)[1]

@@ -8,12 +8,12 @@ __all__ = ['chat']
 # %% ../../nbs/cli/07_chat.ipynb #26b2b60c
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .._errors import InputError, printable
+from ._common import BaseModel, RunPath, Trust
 
 # %% ../../nbs/cli/07_chat.ipynb #d7e25432
 def _turns() -> Iterator[str]:
@@ -32,16 +32,18 @@ def _turns() -> Iterator[str]:
 
 # %% ../../nbs/cli/07_chat.ipynb #ea6948a6
 def chat(
-    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    run: RunPath,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the trained default.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each line as plain text, with no template.")] = False,
+    model: BaseModel = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     "Hold a conversation with the trained model, or with the newest checkpoint of an unfinished run."
-    from ftnb.run._folder import RunFolder
+    from ftnb.run._folder import open_run
 
-    (folder := RunFolder(run)).config()
+    (folder := open_run(run, model, trust_remote_code)).config()
     if raw and system:
         raise InputError("--raw applies no template, so it has no place for --system. Leave one out.")
     from ftnb.results._ask import Talk

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ._common import AsJson, print_json
+from ._common import AsJson, BaseModel, RunPath, Trust, print_json
 
 # %% ../../nbs/cli/06_eval.ipynb #ae50a96d
 def eval(
-    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    run: RunPath,
     data: Annotated[str | None, typer.Argument(help="Examples to score. By default, the run's held-out rows.")] = None,
     limit: Annotated[int, typer.Option(help="How many rows to answer. The loss covers them all.")] = 100,
     max_new_tokens: Annotated[
@@ -23,12 +23,15 @@ def eval(
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Also write the figures and answers to this HTML file.")] = None,
     as_json: AsJson = False,
+    model: BaseModel = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     "Compare the trained model with its base, on the held-out rows or another file."
     from ftnb.api._run import Run
     from ftnb.results._findings import as_text
 
-    opened, path = Run(run), data and data.removeprefix("data=")  # as `ftnb train` takes it
+    opened = Run(run, model=model, trust_remote_code=trust_remote_code)
+    path = data and data.removeprefix("data=")  # as `ftnb train` takes it
 
     def found() -> dict[str, Any]:
         return opened.evaluate(path, limit=limit, max_new_tokens=max_new_tokens, report=report)

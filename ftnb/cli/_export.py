@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from .._errors import printable
+from ._common import BaseModel, RunPath, Trust
 
 # %% ../../nbs/cli/08_export.ipynb #f85a9b10
 Unfinished = Annotated[bool, typer.Option("--unfinished", help="Use the newest checkpoint of an unfinished run.")]
@@ -20,7 +21,7 @@ Dtype = Annotated[str | None, typer.Option(help="f16, bf16 or f32. For a GGUF al
 
 # %% ../../nbs/cli/08_export.ipynb #ed914e48
 def export(
-    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    run: RunPath,
     to: Annotated[str, typer.Option(help="merged, gguf or ollama.")] = "merged",
     out: Annotated[Path | None, typer.Option(help="A new folder, or a .gguf file. By default, inside the run.")] = None,
     dtype: Dtype = None,
@@ -30,11 +31,13 @@ def export(
     check: Annotated[bool, typer.Option(help="Compare the export's answers with the trained model's.")] = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
     unfinished: Unfinished = False,
+    model: BaseModel = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     "Write the model for transformers, llama.cpp or Ollama, and check that it still answers the same."
     from ftnb.api._run import Run
 
-    made = Run(run).export(
+    made = Run(run, model=model, trust_remote_code=trust_remote_code).export(
         to, out, dtype=dtype, original=original, check=check, overwrite=overwrite, unfinished=unfinished
     )
     uses = {

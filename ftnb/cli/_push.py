@@ -6,16 +6,16 @@
 __all__ = ['push']
 
 # %% ../../nbs/cli/09_push.ipynb #4bd28aab
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ._common import BaseModel, RunPath, Trust
 from ._export import Dtype, Unfinished
 
 # %% ../../nbs/cli/09_push.ipynb #91d5658a
 def push(
-    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    run: RunPath,
     repo: Annotated[str | None, typer.Argument(help="Such as you/my-model. By default, the run's name.")] = None,
     what: Annotated[
         str | None, typer.Option(help="adapter, merged, gguf or ollama. By default the adapter, if there is one.")
@@ -24,8 +24,11 @@ def push(
     public: Annotated[bool, typer.Option("--public", help="Let anyone download it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Update a repository that holds files.")] = False,
     unfinished: Unfinished = False,
+    model: BaseModel = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     "Upload the model to Hugging Face with a model card, and none of the data."
     from ftnb.api._run import Run
 
-    Run(run).push(repo, what, dtype=dtype, public=public, overwrite=overwrite, unfinished=unfinished)
+    opened = Run(run, model=model, trust_remote_code=trust_remote_code)
+    opened.push(repo, what, dtype=dtype, public=public, overwrite=overwrite, unfinished=unfinished)

@@ -18,9 +18,9 @@ from ._common import AsJson, print_json
 
 # %% ../../nbs/cli/05_status.ipynb #6901eded
 def _facts(path: Path) -> dict[str, Any]:
+    from ftnb.config._config import RECORD
     from ftnb.monitor._pace import Pace
     from ftnb.run._folder import RunFolder
-    from ftnb.run._record import RECORD
 
     folder = RunFolder(path)
     if not folder.exists and (inside := sorted(str(record.parent) for record in path.glob(f"*/{RECORD}"))):

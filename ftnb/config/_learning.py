@@ -25,12 +25,18 @@ def _with_numbers(value: object) -> object:
         return [_with_numbers(inner) for inner in value]
     return float(value) if isinstance(value, str) and re.fullmatch(r"-?\d+\.?\d*[eE][-+]?\d+", value) else value
 
+# %% ../../nbs/config/02_learning.ipynb #75dbbcae
+_Revision = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
 # %% ../../nbs/config/02_learning.ipynb #05bd2a84
 class ModelSettings(Section):
     "The model to start from."
 
     name: Location | None = Field(
         None, description="A Hugging Face id or a folder. For method scratch, also an architecture such as llama."
+    )
+    revision: _Revision | None = Field(
+        None, description="The hub model's commit, tag or branch. A run keeps to the commit that it began with."
     )
     tokenizer: Location | None = Field(None, description="Another id or folder for the tokenizer.")
     quant: Literal["auto", Quant] = Field(

@@ -28,6 +28,7 @@ from ftnb.data._display import (
 )
 from ._encode import Tally
 from ._examples import IGNORE, Example, Examples
+from ._messages import UnknownRoles
 
 # %% ../../nbs/data/16_audit.ipynb #eb538ab3
 def _histogram(lengths: Any, too_long: int, max_length: int) -> list[dict[str, int | None]]:
@@ -73,7 +74,12 @@ def gather_facts(tally: Tally, examples: Examples, train: Examples, held_out: Ex
         "duplicates": int((digests[1:] == digests[:-1]).sum()),
         "overlap": int(np.count_nonzero(copies)),
         "train_examples": len(train),
-        "held_out": {"examples": len(held_out), "tokens": int(held_out.lengths.sum()), "dropped_rows": {}},
+        "held_out": {
+            "examples": len(held_out),
+            "tokens": int(held_out.lengths.sum()),
+            "dropped_rows": {},
+            "left_out": 0,
+        },
         "first_rows": [],
     }
 
@@ -82,6 +88,11 @@ def refusal(tally: Tally, max_bad: float, what: str) -> str | None:
     "Why training on `what` shouldn't start, if there is a reason."
     if not tally.rows:
         return f"{what} has no rows. Add some examples."
+    if roles := tally.unknown_roles:
+        rows = finding_lines(
+            "", {"with a role that ftnb doesn't know": tally.dropped["unknown roles"] | {"detail": ""}}, 3
+        )
+        return f"{what} has {rows[0]}\n{UnknownRoles(dict(sorted(roles.items()))).detail}"
     causes = "\n".join(finding_lines("  ", tally.dropped, 3)[:5])
     if not tally.kept:
         return f"No row of {what} can be used:\n{causes}"

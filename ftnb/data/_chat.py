@@ -10,19 +10,14 @@ import copy
 import json
 import math
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal, Self
-
-import numpy as np
 
 from .._errors import InputError
 from ..config._config import Config
 from ..config._data import DataSettings, RoleTemplates
-from ._examples import IGNORE, Example
 from ._messages import Message, Tools, as_messages, as_tools
 from ._records import Unusable
 from ._spans import Piece, SpanFinder
@@ -36,32 +31,7 @@ from ftnb.data._templates import (
     with_system,
     writes,
 )
-
-# %% ../../nbs/data/13_chat.ipynb #27ff8233
-def _by_offsets(encoding: Any, spans: list[tuple[int, int]]) -> Example:
-    "The example for a tokenizer's `encoding` of some text, with labels over `spans` of its characters."
-    ids = np.array(encoding.ids, np.int64)
-    labels, positions = np.full_like(ids, IGNORE), range(len(ids))
-    for start, end in spans:
-        first = bisect_right(positions, start, key=lambda token: encoding.token_to_chars(token)[1])
-        last = bisect_left(positions, end, first, key=lambda token: encoding.token_to_chars(token)[0])
-        labels[first:last] = ids[first:last]
-    labels[:1] = IGNORE
-    return Example(ids, labels)
-
-# %% ../../nbs/data/13_chat.ipynb #cc63bdad
-def _by_prefixes(tokenizer: Any, piece: Piece) -> Example:
-    def tokens(end: int | None) -> list[int]:
-        return list(tokenizer.encode(piece.text[:end], add_special_tokens=False, verbose=False))
-
-    whole = tokens(None)
-    ids = np.array(whole, np.int64)
-    labels = np.full_like(ids, IGNORE)
-    for span in piece.spans:
-        first, last = (len(commonprefix([whole, tokens(edge)])) for edge in span)  # noqa: RUF071
-        labels[first:last] = ids[first:last]
-    labels[:1] = IGNORE
-    return Example(ids, labels)
+from ._tokenizing import ChatTokenizer
 
 # %% ../../nbs/data/13_chat.ipynb #e905b761
 def _usable(tokenizer: Any) -> Any:
@@ -113,6 +83,9 @@ def _without_ends(answer: str, ends: tuple[str, ...]) -> str:
         answer = answer.rstrip().removesuffix(end).rstrip()
     return answer
 
+# %% ../../nbs/data/13_chat.ipynb #b9e29c0d
+_SAVED_RULES = {"roles", "unknown_roles", "system_marker", "special_tokens"}  # the rest are in the template
+
 # %% ../../nbs/data/13_chat.ipynb #df6f4271
 class ChatFormatter:
     """Writes conversations as a model's tokens, for training and for generation.
@@ -130,9 +103,12 @@ class ChatFormatter:
         system_marker: str | None = None,
         roles: Mapping[str, str] | None = None,
         role_templates: Mapping[str, str] | None = None,
+        unknown_roles: Literal["error", "drop", "system"] = "error",
+        special_tokens: Literal["text", "parse"] = "text",
     ) -> None:
         given = {"template": fspath(template), "system": system, "system_marker": system_marker, "roles": roles}
-        self._data = Config(data=given | {"role_templates": role_templates}).data
+        given |= {"role_templates": role_templates, "unknown_roles": unknown_roles, "special_tokens": special_tokens}
+        self._data = Config(data=given).data
         self.tokenizer, self._notices = _usable(tokenizer), list[str]()
         first = tokenizer("a")["input_ids"][:1]
         self._start_ids: list[int] = first if first == [tokenizer.bos_token_id] else []
@@ -146,9 +122,8 @@ class ChatFormatter:
         sample = bare.render([QUESTION, ANSWER]) if writes(bare, [QUESTION, ANSWER]) else ""
         if source != own:
             _add_markers(tokenizer, sample)
-        special = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        special[tokenizer.eos_token] = tokenizer.eos_token_id
-        self._markers = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        self._chats = ChatTokenizer(tokenizer)
+        special, self._markers = self._chats.special, self._chats.markers
         self._finder = SpanFinder(self._template, self._markers, tokenizer.eos_token)
         self._ends = (*self._finder.stops, tokenizer.eos_token, *_END_MARKERS)
         #: The tokens that end an answer. The first is the one that answers in words are trained to end with.
@@ -160,15 +135,10 @@ class ChatFormatter:
 
     def _messages(self, messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        return as_messages(chat, self._data.roles, self._data.system_marker, [])
+        return as_messages(chat, self._data, [])
 
-    def _examples(self, pieces: list[Piece]) -> list[Example]:
-        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
-            return [_by_prefixes(self.tokenizer, piece) for piece in pieces]
-        backend.no_truncation()
-        backend.no_padding()
-        encodings = backend.encode_batch([piece.text for piece in pieces], add_special_tokens=False)
-        return [_by_offsets(encoding, piece.spans) for encoding, piece in zip(encodings, pieces, strict=True)]
+    def _escaped(self, value: Any) -> Any:
+        return self._chats.escaped(value) if self._data.special_tokens == "text" else value
 
     def _tidied(self, message: Message, notes: list[str]) -> Message:
         if message["role"] == "assistant" and message["content"].rstrip().endswith(self._ends):
@@ -179,7 +149,8 @@ class ChatFormatter:
                 notes.append("an end marker after the answer was replaced by the model's own")
                 message = message | {"content": content}
         if stray := self._markers.search(message["content"]):
-            notes.append(f"{stray[0]} is in the text, and is read as that special token")
+            reading = "text" if self._escaped(message) != message else "that special token"
+            notes.append(f"{stray[0]} is in the text, and is read as {reading} (data.special_tokens)")
         elif "<" in message["content"] and any(end in message["content"] for end in _END_MARKERS if end != "</s>"):
             notes.append("another model's end marker is in the text, and is read as text")
         return message
@@ -197,7 +168,7 @@ class ChatFormatter:
             raise Unusable("no answer to learn")
         if self._folds and (self._data.system or messages[0]["role"] == "system"):
             notes.append("the template takes no system message, so it was put before the first question")
-        messages = [self._tidied(message, notes) for message in messages]
+        messages, tools = self._escaped([self._tidied(message, notes) for message in messages]), self._escaped(tools)
         pieces = list(self._finder.pieces(messages, tools, answers[-1:] if train_on == "last" else answers, reach))
         if len(pieces) > 1:
             notes.append("the template rewrites earlier turns, so the chat became several examples")
@@ -214,7 +185,7 @@ class ChatFormatter:
         pieces = self._pieces(self._messages(messages), as_tools(tools), train_on, [])
         if any(re.search(r"[\ud800-\udfff]", piece.text) for piece in pieces):
             raise Unusable("half of a Unicode character", "An emoji was probably cut in two.")
-        examples = self._examples(pieces)
+        examples = self._chats.examples(pieces)
         return [{"input_ids": example.ids.tolist(), "labels": example.labels.tolist()} for example in examples]
 
     def prompt_ids(
@@ -222,17 +193,17 @@ class ChatFormatter:
     ) -> list[int]:
         "The tokens after which the model writes its answer to a question, or its next turn in a chat."
         text = self._prompt(self._messages(messages), as_tools(tools))
-        return list(self._examples([Piece(text.encode(errors="replace").decode(), [])])[0].ids.tolist())
+        return list(self._chats.examples([Piece(text.encode(errors="replace").decode(), [])])[0].ids.tolist())
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str:
-        return self._template.render(self._template.adapt(messages), tools, prompt=True)
+        return self._template.render(self._template.adapt(self._escaped(messages)), self._escaped(tools), prompt=True)
 
     def save(self, folder: str | PathLike[str]) -> None:
         "Writes the tokenizer with the template as it was trained, which stock transformers then uses."
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.chat_template = self._template.source
         tokenizer.save_pretrained(fspath(folder))
-        rules = {"roles": self._data.roles, "system_marker": self._data.system_marker, "stop_ids": self.stop_ids}
+        rules = self._data.model_dump(include=_SAVED_RULES) | {"stop_ids": self.stop_ids}
         Path(folder, "chat_formatter.json").write_text(json.dumps(rules, indent=2))
 
     @classmethod
@@ -241,12 +212,12 @@ class ChatFormatter:
         file = Path(folder, "chat_formatter.json")
         rules = json.loads(file.read_bytes()) if file.exists() else {}
         tokenizer = load_tokenizer(fspath(folder), "the folder", trust_remote_code)
-        formatter = cls(tokenizer, roles=rules.get("roles"), system_marker=rules.get("system_marker"))
+        formatter = cls(tokenizer, **{key: rules[key] for key in _SAVED_RULES & rules.keys()})
         formatter.stop_ids = rules.get("stop_ids", formatter.stop_ids)
         return formatter
 
 # %% ../../nbs/data/13_chat.ipynb #d741c19d
-def load_tokenizer(name: str, key: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, key: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     "The tokenizer called `name`, the value of the setting `key`."
     from transformers import AutoTokenizer
 
@@ -254,7 +225,7 @@ def load_tokenizer(name: str, key: str, trust_remote_code: bool) -> Any:
 
     name = expanded(name)
     with fetching(name, key):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     # Given a config alone, transformers makes a tokenizer with no words in it.
     if not set(tokenizer.encode("A word.", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files. Set model.tokenizer to a model that has them.")

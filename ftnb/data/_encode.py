@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from .._cache import digest
 from .._errors import InputError
 from ..config._config import Config
-from ._cache import digest
+from ..config._data import DataSettings
 from ._chat import ChatFormatter
 from ._examples import IGNORE, Entry, Example
+from ._messages import UnknownRoles
 from ._records import Unusable
 from ._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, prompt_and_reference
 from ._spans import Piece
@@ -34,6 +36,7 @@ class Tally:
     too_long: int = 0
     answers_cut: int = 0
     chats: int = 0
+    blocks: bool = False  # whether any text was split or packed
     beside: str = ""  # a hash of what is learned from besides the tokens: labels, and what rewards are given
     shapes: dict[str, int] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
@@ -41,6 +44,8 @@ class Tally:
     dropped: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, dict[str, Any]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    unknown_roles: dict[str, str] = field(default_factory=dict)  # with a guess at what each means
+    added_tokens: list[int] = field(default_factory=list)  # those of the tokenizer's that occur
 
     def see(self, row: Row) -> None:
         "Counts a row and its shape."
@@ -98,7 +103,8 @@ def _pieces(row: Row, formatter: ChatFormatter, config: Config, reach: int) -> l
     else:
         return []
     pieces = [piece for chat in chats for piece in formatter._pieces(chat, row.tools, train_on, row.notes, reach)]
-    return [Piece(piece.text[:reach], piece.spans) for piece in pieces]
+    # An answer beyond the reach still labels the last token, so that its loss is noticed.
+    return [Piece(piece.text[:reach], [(min(start, reach - 1), end) for start, end in piece.spans]) for piece in pieces]
 
 # %% ../../nbs/data/14_encode.ipynb #c424cd35
 _Rendered = tuple[Row, list[Piece] | Unusable]
@@ -137,7 +143,7 @@ def _tokenized(
         running = []
         for batch in batches:
             texts = [piece for _, pieces in batch if isinstance(pieces, list) for piece in pieces]
-            running.append((batch, pool.submit(formatter._examples, texts)))
+            running.append((batch, pool.submit(formatter._chats.examples, texts)))
             if len(running) == 2:
                 yield from results(*running.pop(0))
         for batch, job in running:
@@ -189,27 +195,47 @@ def _checked(row: Row, examples: list[Example], formatter: ChatFormatter, config
     return known
 
 # %% ../../nbs/data/14_encode.ipynb #6545632b
-def _fitted(row: Row, examples: list[Example], too_long: str, limit: int, tally: Tally) -> list[Example]:
+def _fitted(row: Row, examples: list[Example], data: DataSettings, limit: int, tally: Tally) -> list[Example]:
     longest = max(len(example.ids) for example in examples)
     tally.longest = max(tally.longest, longest)
     if longest <= limit:
         return examples
     tally.too_long += 1
-    fix = f"It has {longest:,} tokens, and data.max_length is {limit:,}. Raise that, or shorten the row."
-    if too_long == "error":
+    if limit == data.max_length:
+        fix = f"It has {longest:,} tokens, and data.max_length is {limit:,}. Raise that, or shorten the row."
+    else:
+        fix = f"It has {longest:,} tokens, and the model reads {limit:,}. Shorten the row, or use another model."
+    if data.too_long == "error":
         raise InputError(f"{row.name} is too long, and data.too_long is error. {fix}")
     cut = [Example(example.ids[:limit], example.labels[:limit]) for example in examples]
     cut = [example for example in cut if (example.labels[1:] != IGNORE).any()]
     if isinstance(row, Preference) and (len(cut) < 2 or np.array_equal(cut[0].ids, cut[1].ids)):
         cut = []  # nothing is left to compare
-    if too_long == "drop" or not cut:
-        had_answer = too_long != "drop" and (examples[0].labels != IGNORE).any()
-        _record(tally.dropped, "too long: the answer is cut off" if had_answer else "too long", row, fix)
-        return []
-    if any((example.labels[limit:] != IGNORE).any() for example in examples):
+    loses_answer = any((example.labels[limit:] != IGNORE).any() for example in examples)
+    if data.too_long == "truncate" and cut and loses_answer:
         tally.answers_cut += 1
         _record(tally.notes, "an answer was cut short", row, fix)
+    elif data.too_long == "drop" or not cut or loses_answer:
+        tally.bad += data.too_long != "drop"
+        cut_off = data.too_long == "truncate" and loses_answer
+        fix += " data.too_long=truncate would learn its beginning." * (data.too_long == "bad_row" and bool(cut))
+        _record(tally.dropped, "too long: the answer is cut off" if cut_off else "too long", row, fix)
+        return []
     return cut
+
+# %% ../../nbs/data/14_encode.ipynb #2651c81a
+def _prompt(row: Row, example: Example, config: Config) -> bytes:
+    if isinstance(row, Preference | PromptOnly):
+        asked = row.prompt if isinstance(row, Preference) else row.messages
+    elif isinstance(row, Conversation | Rated):
+        answers = [at for at, turn in enumerate(row.messages) if at and turn["role"] == "assistant"]
+        learned = [at for at in answers if row.messages[at].get("weight", 1)] or [len(row.messages)]
+        asked = row.messages[: learned[0 if config.objective == "sft" and config.data.train_on != "last" else -1]]
+    else:
+        start = int(np.argmax(example.labels != IGNORE))
+        return example.ids[:start].tobytes() if start > 1 else b""
+    words = [(turn["role"], " ".join(turn["content"].split()), turn.get("tool_calls")) for turn in asked]
+    return ascii([words, row.tools]).encode()
 
 # %% ../../nbs/data/14_encode.ipynb #25dd08ba
 class _Blocks:
@@ -240,7 +266,7 @@ def encode_rows(
     rows: Iterable[Row], formatter: ChatFormatter, config: Config, max_length: int, vocabulary: int, tally: Tally
 ) -> Iterator[Entry]:
     "The examples that `rows` make, in order. `tally` is filled in on the way."
-    blocks, packs = _Blocks(max_length), config.method == "scratch"
+    blocks, packs = _Blocks(min(max_length, config.data.nominal_length)), config.method == "scratch"
     for number, (row, result) in enumerate(_tokenized(_batches(rows, formatter, config, max_length), formatter)):
         if is_new := not isinstance(row, Text) or row.opens:
             tally.see(row)
@@ -250,18 +276,26 @@ def encode_rows(
             examples = _checked(row, result, formatter, config, vocabulary)
         except Unusable as fault:
             tally.bad += 1
+            if (
+                isinstance(fault, UnknownRoles)
+                and config.data.unknown_roles == "error"
+                and len(tally.unknown_roles) < 20
+            ):
+                tally.unknown_roles = fault.guesses | tally.unknown_roles
             _record(tally.dropped, fault.reason, row, fault.detail)
             continue
         if isinstance(row, Text) or (packs and isinstance(row, Tokens)):
+            tally.blocks = True
             yield from blocks.add(examples[0], row.name, number)
             if isinstance(row, Text) and row.closes and not packs:
                 yield from blocks.finish()
         else:
             tally.chats += not isinstance(row, Tokens)
-            examples = _fitted(row, examples, config.data.too_long, max_length, tally)
+            examples = _fitted(row, examples, config.data, max_length, tally)
+            prompt = _prompt(row, examples[0], config) if examples else b""
             for position, example in enumerate(examples):
                 example.labels[:1] = IGNORE
-                yield Entry(example, row.name, number, continues=position > 0)
+                yield Entry(example, row.name, number, position > 0, prompt)
         tally.kept += bool(examples) and is_new
         if examples and config.objective in ("kto", "grpo"):
             tally.beside = digest([tally.beside, row.good if isinstance(row, Rated) else ascii(row.cells)])

@@ -35,12 +35,13 @@ class Entry(NamedTuple):
     name: str
     row: int
     continues: bool = False  # in the same group as the entry before it
+    prompt: bytes = b""  # what was asked, if the example has a prompt
 
 # %% ../../nbs/data/00_examples.ipynb #ef4ab7b3
 _RECORD = np.dtype(
     [(name, "<i8") for name in ("start", "name_start")]
     + [(name, "<i4") for name in ("length", "trained", "name_length", "row", "group")]
-    + [("digest", "<u8")]
+    + [("digest", "<u8"), ("prompt", "<u8")]
 )
 
 # %% ../../nbs/data/00_examples.ipynb #48ee3465
@@ -49,13 +50,13 @@ def write_examples(folder: Path, entries: Iterable[Entry]) -> None:
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in ("ids", "labels", "names", "index")]
         start, name_start, group = 0, 0, -1
-        for example, name, row, continues in entries:
+        for example, name, row, continues, prompt in entries:
             ids, labels = (np.asarray(values, "<i4").tobytes() for values in (example.ids, example.labels))
             spelled, length = name.encode(errors="backslashreplace"), len(example.ids)
-            digest = int.from_bytes(hashlib.sha256(ids + labels).digest()[:8])
+            hashes = [int.from_bytes(hashlib.sha256(text).digest()[:8]) for text in (ids + labels, prompt or ids)]
             group += not continues
             trained = np.count_nonzero(example.labels[1:] != IGNORE)
-            record = np.array((start, name_start, length, trained, len(spelled), row, group, digest), _RECORD)
+            record = np.array((start, name_start, length, trained, len(spelled), row, group, *hashes), _RECORD)
             for file, content in zip(files, (ids, labels, spelled, record.tobytes()), strict=True):
                 file.write(content)
             start, name_start = start + length, name_start + len(spelled)
@@ -74,11 +75,13 @@ class Examples:
         self._ids, self._labels = _mapped(folder / "ids", "<i4"), _mapped(folder / "labels", "<i4")
         self._names, index = _mapped(folder / "names", "u1"), _mapped(folder / "index", _RECORD)
         self._index = index if chosen is None else index[chosen]
+        self._places = np.arange(len(index)) if chosen is None else np.arange(len(index))[chosen]
         self.lengths: NDArray[np.int64] = self._index["length"].astype(np.int64)
         self.trained: NDArray[np.int32] = self._index["trained"]
         self.rows: NDArray[np.int32] = self._index["row"]
         self.groups: NDArray[np.int32] = self._index["group"]
         self.digests: NDArray[np.uint64] = self._index["digest"]
+        self.prompts: NDArray[np.uint64] = self._index["prompt"]
 
     def __len__(self) -> int:
         return len(self._index)
@@ -90,6 +93,15 @@ class Examples:
 
     def __iter__(self) -> Iterator[Example]:
         return (self[position] for position in range(len(self)))
+
+    def only(self, chosen: NDArray[Any]) -> "Examples":
+        "The `chosen` ones among these."
+        return Examples(self.folder, self._places[chosen])
+
+    def vocabulary(self) -> set[int]:
+        "The token ids that occur in the folder."
+        counts = (np.bincount(self._ids[at : at + 2**22]) for at in range(0, len(self._ids), 2**22))
+        return {token for count in counts for token in np.flatnonzero(count).tolist()}
 
     def name(self, position: int) -> str:
         "Where an example came from: its row's id, or a place such as `line 12`."

@@ -19,7 +19,7 @@ from typing import Any
 from .._errors import Notify
 from ..config._data import Columns, DataSettings
 from ._columns import Layout, UnknownColumns, ask_for_columns, find_layout, spelled
-from ._messages import Message, Tools, as_messages, as_structure, as_text, as_tools
+from ._messages import Message, Tools, as_messages, as_structure, as_text, as_tools, as_turns
 from ._read import read_records
 from ._records import CellError, Record, Unusable
 from ._sources import Source, find_sources, require_data
@@ -185,7 +185,7 @@ def _preference(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> 
     for meaning in ("chosen", "rejected"):
         turns = _turns(cells, meaning, "assistant", data)
         is_whole = any(turn.get("role", turn.get("from")) in ("user", "human") for turn in turns)
-        both.append(as_messages(turns if is_whole else opening + turns, data.roles, data.system_marker, notes))
+        both.append(as_messages(turns if is_whole else opening + turns, data, notes))
     chosen, rejected = both
     shared = next((at for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other), None)
     if shared is None or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
@@ -202,10 +202,10 @@ def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
     opening, answer = _opening(cells, data), _turns(cells, "response", "assistant", data)
     if answer and cells.get("reasoning"):
         answer[0] = answer[0] | {"reasoning_content": cells["reasoning"]}
-    earlier = as_messages(opening, data.roles, None, []) if "messages" in cells and answer else []
-    if earlier and earlier[-1]["role"] == "assistant":
+    earlier = as_turns(opening, data, []) if "messages" in cells and answer else []
+    if [turn["role"] for turn in earlier if turn["role"] != "system"][-1:] == ["assistant"]:
         answer = []  # the column repeats the conversation's last answer
-    messages, tools = as_messages(opening + answer, data.roles, data.system_marker, notes), as_tools(cells.get("tools"))
+    messages, tools = as_messages(opening + answer, data, notes), as_tools(cells.get("tools"))
     said = [message for message in messages if message["role"] != "system"]
     if data.template == "alpaca" and "messages" not in cells and len(said) == 1:
         notes.append("only an instruction or only an output, so learned as plain text")

@@ -14,9 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from .._cache import cache_root, digest, file_digest
 from .._errors import InputError, Notify, did_you_mean
 from ..config._data import DataSettings
-from ._cache import cache_root, digest, file_digest
 
 # %% ../../nbs/data/03_sources.ipynb #a2e26143
 FORMATS = {

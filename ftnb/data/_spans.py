@@ -13,6 +13,7 @@ from functools import lru_cache
 from os.path import commonprefix
 
 from .._errors import InputError
+from ..config._data import DataSettings
 from ._messages import Message, Tools, as_messages
 from ._records import Unusable
 from ._templates import ANSWER, CALL, QUESTION, RESULT, TOOLS, Template, writes
@@ -111,7 +112,7 @@ def _made_up(outline: _Outline) -> tuple[list[Message], list[dict[str, str]]]:
         parts = {f"Z{at}{part}{call}Z": "tool calls" for call in range(calls) for part in "nv"}
         said = called.get(role, "text beside a tool call" if calls else "an answer")
         words.append(parts | {content: said, reasoning: "reasoning"})
-    return as_messages(messages, {}, None, []), words
+    return as_messages(messages, DataSettings(), []), words
 
 # %% ../../nbs/data/12_spans.ipynb #774c3843
 def _dropped(part: str) -> Unusable:

@@ -113,7 +113,8 @@ def sizes(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> dict[s
     run = choice.config.run
     return {
         "download": _download(shapes, choice),
-        "checkpoints": checkpoint_bytes(choice.config, choice.trained_parameters) * (run.keep + run.keep_best + 1),
+        "checkpoints": checkpoint_bytes(choice.config, choice.trained_parameters) * (run.keep + run.keep_best + 1)
+        + 4 * choice.trained_parameters,
         "export": 2 * shapes.num_parameters(),
         "host_ram": host_ram(shapes, choice, hardware),
     }

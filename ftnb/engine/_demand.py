@@ -49,7 +49,7 @@ class Demand:
 # %% ../../nbs/engine/25_demand.ipynb #2acb6d03
 def assumed_demand(config: Config) -> Demand:
     "Rows of `data.max_length`, every token trained."
-    length = config.data.max_length
+    length = config.data.nominal_length
     return Demand((length,) * config.train.batch_size, length, length)
 
 # %% ../../nbs/engine/25_demand.ipynb #5c1c8126

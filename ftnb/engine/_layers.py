@@ -80,7 +80,7 @@ def _is_plain_lora(module: nn.Module) -> bool:
     return (
         isinstance(module, LoraLayer)
         and type(module.base_layer) in (nn.Linear, Linear4bit)
-        and not module.lora_variant
+        and not (module.lora_variant or module.disable_adapters or module.merged)
         and not any(parameter.requires_grad for parameter in module.base_layer.parameters())
     )
 

@@ -46,8 +46,15 @@ class Loop:
     "The supervised steps of one launch."
 
     def __init__(
-        self, course: Course, learner: Learner, examples: Examples, held_out: Examples, save: Callable[[Progress], None]
+        self,
+        course: Course,
+        learner: Learner,
+        examples: Examples,
+        held_out: Examples,
+        save: Callable[[Progress], None],
+        save_best: Callable[[Progress], None],
     ) -> None:
+        self._save_best = save_best
         self._course, self._config, self._progress = course, course.config, course.progress
         self._learner, self._examples, self._held_out, self._write = learner, examples, held_out, save
         self._steps = Steps(len(examples), self._config.train, self._config.data.shuffle)
@@ -84,8 +91,8 @@ class Loop:
         if len(self._held_out):
             began = time.perf_counter()
             outcome = self._on(self._held_out, range(len(self._held_out)), self._learner.evaluate)
-            if self._progress.step:
-                self._progress.evaluated(outcome.loss)
+            if self._progress.step and self._progress.evaluated(outcome.loss):
+                self._save_best(self._progress)
             measures = {"loss": outcome.loss, "accuracy": outcome.accuracy, "tokens": outcome.tokens}
             self._course.report("eval", began, measures)
 

@@ -93,7 +93,7 @@ def _held(learner: Learner) -> list[Tensor]:
 # %% ../../nbs/engine/32_prove.ipynb #d21eaf5f
 def real_peak(config: Config, hardware: Hardware, fit: Fit, examples: Sequence[Example]) -> int:
     "The most bytes that tensors hold in a real step on `examples`."
-    _, _, learner = set_up(Setup(config, model_config(config), hardware, fit), examples[:1], print)
+    _, learner = set_up(Setup(config, model_config(config), hardware, fit), examples[0], print)
     learner.step(1, examples[:1], rate=1e-5)
     free_memory()
     meter = Meter(_held(learner))

@@ -36,11 +36,12 @@ class Progress:
     best_loss: float | None = None
     stale_evaluations: int = 0  # since the best
 
-    def evaluated(self, loss: float) -> None:
-        "Takes note of the held-out loss at this step."
+    def evaluated(self, loss: float) -> bool:
+        "Takes note of the held-out loss at this step, and says whether it is the lowest so far."
         self.stale_evaluations += 1
         if loss < (float("inf") if self.best_loss is None else self.best_loss):
             self.best_step, self.best_loss, self.stale_evaluations = self.step, loss, 0
+        return not self.stale_evaluations
 
 # %% ../../nbs/engine/13_state.ipynb #4f74f1c3
 def _shards(tensors: Iterable[tuple[str, Tensor]], size: int = 2**30) -> Iterator[dict[str, Tensor]]:

@@ -197,7 +197,7 @@ def in_ollama(path: Path, trial: Trial) -> list[Heard | None]:
         if isinstance(case.prompt, str):
             said = call("/api/generate", prompt=case.prompt, raw=True, **settings)
             return Heard(len(case.ids), said["response"])
-        messages = [{"role": turn["role"], "content": turn["content"]} for turn in case.prompt]
+        messages = [{"role": turn["role"], "content": turn["content"] or ""} for turn in case.prompt]
         said = call("/api/chat", messages=messages, **settings)
         return Heard(said.get("prompt_eval_count", 0), said["message"]["content"])
 

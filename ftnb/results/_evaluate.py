@@ -21,18 +21,20 @@ import torch
 
 from .._errors import InputError, Notify
 from ..data._chat import ChatFormatter
-from ..data._examples import Examples
+from ..data._examples import Example
+from ..engine._batches import trained_tokens
 from ..engine._fit import Fit
 from ..engine._learner import accumulate
 from ..engine._probe import best_route, choose_route
 from ..engine._scorer import PLAIN, Scorer
 from ..hardware._machine import detect
 from ..models._load import DTYPES, Model
-from ._cases import Case, cases_in, held_out_data, other_data
+from ._cases import Case
 from ._findings import Evaluation, loss_figures, warnings_for
 from ._generate import Reply, positions, replies
+from ._held_out import held_out_in, own_held_out
 from ._report import as_page, render
-from ._trained import base_model, config_here, saved_model, trained_model
+from ._trained import base_model, saved_model, suited, trained_model
 from ..run._folder import RunFolder
 from ..run._sealed import aside
 
@@ -76,18 +78,17 @@ def allowance(cases: Sequence[Case], formatter: ChatFormatter, most: int) -> int
 
 # %% ../../nbs/results/04_evaluate.ipynb #308e0948
 @torch.no_grad()
-def _loss(model: Model, folder: RunFolder, examples: Examples | None) -> dict[str, Any]:
-    if examples is None or not len(examples):
+def _loss(model: Model, folder: RunFolder, examples: Sequence[Example]) -> dict[str, Any]:
+    if not examples:
         return {}
-    config = config_here(folder)
+    config = suited(folder.config())
     dtype, best = DTYPES[config.model.precision], best_route(detect(), DTYPES[config.model.precision])
     route = choose_route(model, dtype, best, examples[0].ids, lambda notice: None) if config.fit.tuned else PLAIN
     sums = torch.zeros(2, dtype=torch.float64)
     with closing(Scorer(model, dtype, route).eval()) as scorer:
         for start in range(0, len(examples), 256):
-            some = [examples[at] for at in range(start, min(start + 256, len(examples)))]
-            sums += accumulate(scorer, some, Fit(micro_tokens=2048, recompute=0), 1.0)[0].cpu()
-    return loss_figures(*(sums / int(examples.trained.sum())).tolist())
+            sums += accumulate(scorer, examples[start : start + 256], Fit(micro_tokens=2048, recompute=0), 1.0)[0].cpu()
+    return loss_figures(*(sums / trained_tokens(examples)).tolist())
 
 # %% ../../nbs/results/04_evaluate.ipynb #56fbd163
 def _answers(cases: Sequence[Case], tokenizer: Any, **said: Sequence[Reply]) -> list[dict[str, Any]]:
@@ -105,7 +106,7 @@ def _answers(cases: Sequence[Case], tokenizer: Any, **said: Sequence[Reply]) -> 
 def before_and_after(
     folder: RunFolder,
     cases: Sequence[Case],
-    examples: Examples | None = None,
+    examples: Sequence[Example] = (),
     *,
     seconds: float = math.inf,
     max_new_tokens: int | None = None,
@@ -152,15 +153,15 @@ def evaluate(
     config, saved, page = folder.config(), saved_model(folder), Path(report).expanduser() if report else None
     if page and (os.path.lexists(page) or not os.access(page.parent, os.W_OK)):
         raise InputError(f"The report can't go to {page}. Give a new file's name, in a folder that you can write to.")
-    data, has_loss = other_data(config, path, notify) if path else (held_out_data(folder), config.objective == "sft")
-    if not len(data.held_out):
+    data = held_out_in(folder, path, limit, notify) if path else own_held_out(folder, limit)
+    if not data.examples:
         raise InputError("This run held no rows out. Give a file to evaluate on, as in `ftnb eval RUN test.jsonl`.")
-    cases = cases_in(data, limit)
-    if metric and all(case.wanted is None for case in cases):
+    if metric and all(case.wanted is None for case in data.cases):
         raise InputError("The metric needs rows with a prompt and an answer, and none of these has both.")
-    examples = data.held_out if has_loss else None
-    found = before_and_after(folder, cases, examples, max_new_tokens=max_new_tokens, metric=metric)
-    found["examples"] = len(data.held_out) // (2 if config.objective == "dpo" and not has_loss else 1)
+    examples = data.examples if data.has_loss else []
+    found = before_and_after(folder, data.cases, examples, max_new_tokens=max_new_tokens, metric=metric)
+    found["examples"] = len(data.examples) // (2 if config.objective == "dpo" and not data.has_loss else 1)
+    found["notes"] += data.notes
     found["warnings"] = warnings_for(found, "loss" if config.objective == "sft" else None)
     if config.objective != "sft":
         found["notes"].append(f"The measures of {config.objective} itself are taken in training. See report.html.")

@@ -13,15 +13,15 @@ from contextlib import contextmanager
 from .._errors import InputError, Notify
 from ..config._running import RunSettings
 from ..config._values import seconds
-from ._cases import cases_in, held_out_data
 from ._evaluate import before_and_after
-from ._findings import ANSWERS, Evaluation, as_text, run_evaluation, saved_answers, weights_id
+from ._findings import Evaluation, as_text, run_evaluation, saved_answers
+from ._held_out import own_held_out
 from ._report import as_page, run_report
 from ._trained import can_hold, forget_models
 from ..run._events import Event, scrubbed, stamped
-from ..run._folder import REPORT, RunFolder
-from ..run._sealed import aside
-from ..run._top import copy_to_top
+from ..run._folder import ANSWERS, REPORT, RunFolder
+from ..run._sealed import aside, weights_id
+from ..run._top import copy_to_top, has_top_copy
 
 # %% ../../nbs/results/16_finish.ipynb #862d3121
 def _budget(setting: str, events: list[Event]) -> float:
@@ -39,8 +39,8 @@ def _answers(folder: RunFolder, setting: str, notify: Notify) -> Evaluation:
     if not (budget := _budget(setting, folder.events())):
         return {"notes": ["No prompts were answered, since run.report_time is 0. `ftnb eval` answers them."]}
     try:
-        data = held_out_data(folder)
-        if not len(data.held_out):
+        data = own_held_out(folder, 32)
+        if not data.examples:
             return {
                 "notes": [
                     "No rows were held out, so nothing shows whether it does well on new ones. Set data.eval_size."
@@ -50,8 +50,8 @@ def _answers(folder: RunFolder, setting: str, notify: Notify) -> Evaluation:
             raise InputError("the model doesn't fit in one device's free memory")
         if budget > 5:
             notify(f"Answering held-out prompts for the report, for up to {budget:.0f} s (run.report_time)…")
-        examples = len(data.held_out) // (2 if folder.config().objective == "dpo" else 1)  # a pair is stored as two
-        return {"examples": examples, **before_and_after(folder, cases_in(data, 32), seconds=budget)}
+        examples = len(data.examples) // (2 if folder.config().objective == "dpo" else 1)  # a pair is stored as two
+        return {"examples": examples, **before_and_after(folder, data.cases, seconds=budget)}
     except Exception as error:  # the curves and the losses are still worth a report
         return {"notes": [f"No prompts were answered: {_why(error)}. `ftnb eval` tries again."]}
 
@@ -90,7 +90,7 @@ def _said_if_it_fails(sentence: str, notify: Notify) -> Iterator[None]:
 def finish(folder: RunFolder, notify: Notify, settings: RunSettings) -> None:
     "Writes what a finished run lacks. `settings` are this call's, which may differ from the stored ones."
     safe = f"The trained result is safe in {folder.result()}."
-    if settings.result_at_top:
+    if settings.result_at_top or has_top_copy(folder):
         with _said_if_it_fails(f"Warning: the copy that run.result_at_top asked for FAILED: {{why}}. {safe}", notify):
             copy_to_top(folder, notify)
     with _said_if_it_fails(f"The report couldn't be written: {{why}}. {safe}", notify):

@@ -29,12 +29,12 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .._architecture import model_config, published_config
 from .._errors import InputError
-from ..config._config import Config
+from ..config._config import RECORD, Config
 from ..models._adapters import adapter_tokens
 from ..models._load import DTYPES, skeleton
 from ._experts import lora_scale, spread_over_experts
 from ._stored import Lazy, own_code, stored_tensors, tensors_in, unpacked, write_tensors
-from ..run._record import CONFIG, RECORD
+from ..run._record import CONFIG
 from ..run._sealed import read_seal
 
 # %% ../../nbs/results/07_merge.ipynb #b9a49bc5
@@ -188,7 +188,7 @@ def _adapted(config: Config, adapter: Path, original: bool) -> Merged:
     settings, updates = json.loads((adapter / "adapter_config.json").read_bytes()), _updates(adapter)
     tokens = adapter_tokens(adapter)
     model, source = skeleton(config, _base_architecture(config, tokens)), str(config.model.name)
-    stored, packed = unpacked(stored_tensors(source))
+    stored, packed = unpacked(stored_tensors(source, config.model.revision))
     names, shapes = _loaded_names(model, stored), {name: tuple(t.shape) for name, t in model.state_dict().items()}
     quantised = set() if original or packed or config.model.quant == "none" else _quantised_layers(model)
     _settle_tie(model, stored, names, updates)
@@ -209,7 +209,8 @@ def _adapted(config: Config, adapter: Path, original: bool) -> Merged:
         tensors[key] = Lazy(shape, lazy.dtype, recipe)
     for name, parts in updates.items():
         _require_match(name, parts, None, adapter)
-    return Merged(model, tensors, _companions(adapter) + (own_code(source) if config.model.trust_remote_code else []))
+    code = own_code(source, config.model.revision) if config.model.trust_remote_code else []
+    return Merged(model, tensors, _companions(adapter) + code)
 
 # %% ../../nbs/results/07_merge.ipynb #0d2b3c9f
 def merge(config: Config, saved: Path, original: bool = False) -> Merged:

@@ -6,7 +6,6 @@
 __all__ = ['compare']
 
 # %% ../../nbs/results/18_panel.ipynb #44b3d0b2
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,9 +46,9 @@ def _columns(base: str, tuned: str) -> str:
     )
 
 # %% ../../nbs/results/18_panel.ipynb #bb4a8cbf
-def compare(path: str | os.PathLike[str]) -> Any:
-    "A widget that puts a prompt to the run in `path`, before and after its training."
-    folder, shown = RunFolder(path), w.HTML()
+def compare(folder: RunFolder) -> Any:
+    "A widget that puts a prompt to a run, before and after its training."
+    shown = w.HTML()
     prompt = w.Textarea(placeholder="Type a prompt", rows=2, layout={"flex": "1 1 300px", "width": "auto"})
     most = w.BoundedIntText(256, min=1, max=32_768, description="Max tokens", layout={"width": "165px"})
     ask = w.Button(description="Compare", button_style="primary", layout={"width": "90px"})

@@ -18,13 +18,14 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from .._errors import InputError, Notify
-from ..config._config import Config
-from ._export import Order, export, exportable, is_current
+from ..config._config import RECORD, Config
+from ._export import Order, default_target, export, exportable, is_current
 from ._findings import Evaluation, run_evaluation, table
 from ._trained import finished_result
 from ..run._events import scrubbed
 from ..run._folder import RunFolder
-from ..run._record import CONFIG, RECORD
+from ..run._record import CONFIG
+from ..run._results import step_of
 from ..run._sealed import read_seal
 
 # %% ../../nbs/results/15_push.ipynb #2be600ab
@@ -151,8 +152,9 @@ def push(
         raise InputError(
             f"{repo} already holds {min(present)}. Pass --overwrite to update it, or name another repository."
         )
+    saved = place
     if order:
-        saved, place = place, folder.path / order.folder_name
+        place = default_target(folder, saved, order)
         export(
             folder,
             order,
@@ -161,10 +163,8 @@ def push(
             overwrite=overwrite and not is_current(place, saved, order),
             unfinished=unfinished,
         )
-    finished, status = finished_result(folder) is not None, folder.status()
-    progress = (
-        f"for {status.step:,} steps" if finished else f"for {status.checkpoint} of {status.steps} steps (unfinished)"
-    )
+    finished, step = finished_result(folder) is not None, step_of(saved, folder)
+    progress = f"for {step:,} steps" if finished else f"for {step} of {folder.status().steps} steps (unfinished)"
     found = run_evaluation(folder, finished)
     files = _files(place) | {"README.md": model_card(config, found, what, progress).encode()}
     changes: list[Any] = [CommitOperationAdd(name, source) for name, source in files.items()]

@@ -65,6 +65,7 @@ title="an exact match"{% endif %}><div class="text" dir="auto">{{ row[column] or
 <img alt="{{ name }}, step by step" src="data:image/png;base64,{{ picture }}"></div>{% endfor %}
 </div>
 {% for note in found.notes %}<p class="quiet">{{ note }}</p>{% endfor %}
+{% if found.data %}<h2>The data</h2><ul>{% for line in found.data %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}
 {% if rows %}<h2>The same prompts, before and after</h2>{{ answers(rows[:6]) }}
 {% if rows[6:] %}<details><summary>{{ rows[6:] | length }} more</summary>{{ answers(rows[6:]) }}</details>{% endif %}
 {% endif %}

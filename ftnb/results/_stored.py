@@ -65,26 +65,29 @@ def tensors_in(path: Path) -> dict[str, Lazy]:
         }
 
 # %% ../../nbs/results/05_stored.ipynb #290ae750
-def _weight_files(source: str) -> list[Path]:
+def _weight_files(source: str, revision: str | None) -> list[Path]:
+    fetch = partial(cached_file, source, revision=revision)
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if whole := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
+        if whole := fetch(name, _raise_exceptions_for_missing_entries=False):
             return [Path(whole)]
-        if index := cached_file(source, f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
+        if index := fetch(f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            return [Path(str(cached_file(source, shard))) for shard in shards]
+            return [Path(str(fetch(shard))) for shard in shards]
     raise InputError(f"{source} holds no weights. Put the model that the run started from back there.")
 
 # %% ../../nbs/results/05_stored.ipynb #a1260a1b
-def stored_tensors(source: str) -> dict[str, Lazy]:
+def stored_tensors(source: str, revision: str | None = None) -> dict[str, Lazy]:
     "The tensors of the model in the folder or hub repository `source`, under their stored names."
     with fetching(source, "model.name"):
-        return {name: lazy for path in _weight_files(source) for name, lazy in tensors_in(path).items()}
+        return {name: lazy for path in _weight_files(source, revision) for name, lazy in tensors_in(path).items()}
 
 # %% ../../nbs/results/05_stored.ipynb #6856c44d
-def own_code(source: str) -> list[Path]:
+def own_code(source: str, revision: str | None) -> list[Path]:
     "The Python files that come with a model."
     with fetching(source, "model.name"):
-        folder = source if Path(source).is_dir() else snapshot_download(source, allow_patterns="*.py")
+        folder = (
+            source if Path(source).is_dir() else snapshot_download(source, revision=revision, allow_patterns="*.py")
+        )
     return sorted(Path(folder).glob("*.py"))
 
 # %% ../../nbs/results/05_stored.ipynb #b3319ee2

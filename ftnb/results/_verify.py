@@ -9,7 +9,7 @@ __all__ = ['trial_for', 'Verdict', 'verify']
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -20,11 +20,12 @@ from .._errors import InputError
 from ..data._chat import ChatFormatter
 from ..engine._fit import free_memory, is_out_of_memory
 from ..models._load import Model
-from ._cases import Case, cases_in, held_out_data
+from ._cases import Case
 from ._engines import CantRun, Heard, Trial
 from ._evaluate import allowance, is_short
 from ._findings import saved_answers
 from ._generate import Reply, replies
+from ._held_out import own_held_out
 from ._trained import can_hold, forget_models, trained_model
 from ..run._folder import RunFolder
 
@@ -39,6 +40,13 @@ def _regrets(model: Model, prompt: list[int], reply: list[int]) -> list[float]:
     regrets: list[float] = (logits.amax(-1) - logits.gather(1, ids[0, -len(reply) :, None])[:, 0]).tolist()
     return regrets
 
+# %% ../../nbs/results/13_verify.ipynb #3d9bf0ee
+def _for_engines(case: Case, formatter: ChatFormatter) -> Case | None:
+    if isinstance(case.prompt, str):
+        return case
+    is_plain = formatter._escaped(asked := [case.prompt, case.tools]) == asked
+    return replace(case, prompt=formatter._template.adapt(case.prompt)) if is_plain else None
+
 # %% ../../nbs/results/13_verify.ipynb #9d0058ca
 def _general_cases(formatter: ChatFormatter) -> list[Case]:
     chats = [[{"role": "user", "content": text}] for text in ("Name three colours.", "What's 12 + 345?\n\nExplain.")]
@@ -49,12 +57,13 @@ def trial_for(folder: RunFolder, formatter: ChatFormatter) -> tuple[Trial, str]:
     "What the check asks, and a name for it."
     config, cases, kind = folder.config(), [], "held-out rows"
     with suppress(InputError):
-        cases = cases_in(held_out_data(folder), 32)
+        cases = own_held_out(folder, 32).cases
     for row in () if cases else islice(saved_answers(folder).get("answers", ()), 32):
         prompt = row["prompt"]
         ids = formatter.tokenizer.encode(prompt) if isinstance(prompt, str) else formatter.prompt_ids(prompt)
         cases.append(Case(row["row"], prompt, ids, row["wanted"]))
-    if not (cases := [case for case in cases if 0 < len(case.ids) < config.data.max_length]):
+    fitting = (case for case in cases if 0 < len(case.ids) <= config.data.nominal_length)
+    if not (cases := [ready for case in fitting if (ready := _for_engines(case, formatter))]):
         cases, kind = _general_cases(formatter), "general prompts (no held-out rows are at hand)"
     return Trial(cases, allowance(cases, formatter, most=96), remote_code=config.model.trust_remote_code), kind
 
@@ -65,6 +74,7 @@ class Verdict:
 
     lines: list[str] = field(default_factory=list)
     broken: bool = False
+    other_tokens: bool = False  # for some prompt
 
 # %% ../../nbs/results/13_verify.ipynb #71a84aaa
 def _words(heard: Heard, tokenizer: Any) -> str:
@@ -74,10 +84,11 @@ def _words(heard: Heard, tokenizer: Any) -> str:
 def _token_findings(pairs: Sequence[tuple[Case, Heard]]) -> tuple[list[str], list[str]]:
     if not (chats := [(case, heard) for case, heard in pairs if not isinstance(case.prompt, str)]):
         return [], []
-    same = sum(heard.prompt in (case.ids, len(case.ids)) for case, heard in chats)
+
     what = "token count" if isinstance(chats[0][1].prompt, int) else "token ids"
-    worry = "it doesn't write every prompt as training did, so its answers may be worse"
-    return [f"the same {what} for {same} of {len(chats)} prompts"], [worry] * (same < len(chats))
+    odd = [case.name or "a general prompt" for case, heard in chats if heard.prompt not in (case.ids, len(case.ids))]
+    worries = [f"it doesn't write every prompt as training did (first {name})" for name in odd[:1]]
+    return [f"the same {what} for {len(chats) - len(odd)} of {len(chats)} prompts"], worries
 
 # %% ../../nbs/results/13_verify.ipynb #2998da7f
 def _answer_findings(
@@ -147,6 +158,7 @@ def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engi
             verdict.lines.append(f"Its answers weren't compared with the trained model's: {_excuse(error)}.")
     for name, pairs in heard.items():
         facts, worries = _token_findings(pairs)
+        verdict.other_tokens |= bool(worries)
         if trained:
             more, concerns, regret = _answer_findings(pairs, trained[1], trained[0], formatter.tokenizer)
             facts, worries = facts + more, worries + concerns

@@ -6,23 +6,22 @@
 __all__ = ['Start', 'find_start', 'begin']
 
 # %% ../../nbs/run/07_resume.ipynb #54929ddb
-import os
 import uuid
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._errors import InputError, Notify
 from ..config._config import Config
-from ._checkpoints import checkpoint_path, copy_checkpoint, verified
+from ._checkpoints import checkpoint_path, copy_checkpoint, set_aside, verified
+from ._earlier import has_work, resume_place, runs_under
 from ._events import Event
-from ._folder import REPORT, RESULTS, RunFolder, ending
+from ._folder import BEST, RESULTS, RunFolder, ending, lacking
 from ._identity import Identity, differences
-from ._record import RECORD, Record, checkpoints_in, storable, write_record
-from ._sealed import SEAL, damage, discard, read_seal
+from ._record import Record, checkpoints_in, read_record, storable, write_record
+from ._results import SET_ASIDE, clear, copy_model, keep_best, note_step
+from ._sealed import SEAL, damage, read_seal
+from ._top import remove_from_top
 
 # %% ../../nbs/run/07_resume.ipynb #0477306a
 @dataclass(frozen=True)
@@ -50,8 +49,12 @@ def _further(start: Start, place: Path, record: Record, notify: Notify) -> Start
         if start.checkpoint and step <= start.step:
             break
         if not (problem := damage(path)):
+            start = Start(step, path, record=record)
+            break
+        notify(f"Skipped the damaged checkpoint {path}: {problem}. It is kept, and used if it becomes whole.")
+    for step, path in checkpoints_in(place, SET_ASIDE).items():
+        if step > start.step and verified(path) and (own := read_record(path)) and own.id == record.id:
             return Start(step, path, record=record)
-        notify(f"Skipped the damaged checkpoint {path}: {problem}.")
     return start
 
 # %% ../../nbs/run/07_resume.ipynb #9ca9234a
@@ -64,7 +67,7 @@ def _own_start(folder: RunFolder, config: Config, identity: Identity, notify: No
     if (record := folder.record()) is None:
         return Start()
     if found := differences(record, config, identity):
-        if not checkpoints_in(folder.path) and not any((folder.path / name / SEAL).exists() for name in RESULTS):
+        if not has_work(folder.path):
             return Start()
         ways = "set run.output to a new folder, or set run.start_over=true to discard that run"
         raise _refusal(folder.path, found, ways)
@@ -75,8 +78,7 @@ def _own_start(folder: RunFolder, config: Config, identity: Identity, notify: No
 
 # %% ../../nbs/run/07_resume.ipynb #c0187057
 def _named_start(start: Start, config: Config, identity: Identity, notify: Notify) -> Start:
-    place = Path(str(config.run.resume_from)).expanduser().absolute()
-    place = place.parent if place.name == "checkpoints" and not RunFolder(place).exists else place
+    place = resume_place(config)
     was_used = bool(start.config and start.record and start.record.resumed_from == config.run.resume_from)
     if (record := RunFolder(place).record()) is None:
         if was_used:
@@ -94,24 +96,10 @@ def _named_start(start: Start, config: Config, identity: Identity, notify: Notif
         notify(f"This run is already beyond {place}. To go back to that, set run.output to a new folder.")
     return further
 
-# %% ../../nbs/run/07_resume.ipynb #901e4b96
-def _runs_under(roots: Sequence[Path]) -> Iterator[Path]:
-    waiting = deque((root, 0) for root in roots)
-    for _ in range(5_000):
-        if not waiting:
-            return
-        place, depth = waiting.popleft()
-        with suppress(OSError), os.scandir(place) as entries:
-            if (place / RECORD).exists():
-                yield place
-            elif depth < 8:
-                folders = [entry for entry in islice(entries, 500) if entry.is_dir() and entry.name[0] != "."]
-                waiting += sorted((Path(entry.path), depth + 1) for entry in folders)
-
 # %% ../../nbs/run/07_resume.ipynb #fea7d549
 def _found_start(start: Start, config: Config, identity: Identity, notify: Notify, search: Sequence[Path]) -> Start:
     own = start.record if start.checkpoint else None
-    for place in _runs_under(search):
+    for place in runs_under(search):
         try:
             record = RunFolder(place).record()
             if record is None or (own and own.id != record.id):  # it was started over, or is a twin
@@ -130,6 +118,16 @@ def _found_start(start: Start, config: Config, identity: Identity, notify: Notif
 def _began_over(record: Record | None, config: Config, identity: Identity) -> bool:
     return record is not None and record.started_over and not differences(record, config, identity)
 
+# %% ../../nbs/run/07_resume.ipynb #9d92f310
+def _require_no_result(folder: RunFolder) -> None:
+    for result in (folder.path / name for name in RESULTS if (folder.path / name / SEAL).exists()):
+        lost = lacking(result)
+        raise InputError(
+            f"{folder.path} has no whole checkpoint to carry on from, and training from step 0 would replace {result}. "
+            + (f"That lacks {lost}: put it back if you can. Otherwise set" if lost else "Set")
+            + " run.output to a new folder, or set run.start_over=true to discard that run."
+        )
+
 # %% ../../nbs/run/07_resume.ipynb #ae612d62
 def find_start(
     folder: RunFolder, config: Config, identity: Identity, notify: Notify, search: Sequence[Path] = ()
@@ -147,11 +145,8 @@ def find_start(
         start = _found_start(start, config, identity, notify, search)
     if start.finished or (discarding and start.checkpoint is None):
         return start
-    if start.checkpoint is None and (result := folder.result()):
-        raise InputError(
-            f"{folder.path} has no whole checkpoint to carry on from, and training from step 0 would replace {result}. "
-            "Set run.output to a new folder, or set run.start_over=true to discard that run."
-        )
+    if start.checkpoint is None:
+        _require_no_result(folder)
     if start.checkpoint is None and checkpoints_in(folder.path):
         notify("No checkpoint is whole, so the run begins again at step 0.")
     if start.checkpoint and not start.checkpoint.is_relative_to(folder.path):
@@ -167,14 +162,6 @@ def find_start(
 def _up_to(events: list[Event], step: int) -> list[Event]:
     return [event for event in events if (event.get("step") or 0) <= step and event.get("status") != "finished"]
 
-# %% ../../nbs/run/07_resume.ipynb #fe73391b
-def _clear(folder: RunFolder) -> None:
-    for path in (*(folder.path / name for name in RESULTS), *checkpoints_in(folder.path).values()):
-        if path.name not in RESULTS or (path / SEAL).exists():
-            discard(path)
-    if folder.exists:
-        (folder.path / REPORT).unlink(missing_ok=True)
-
 # %% ../../nbs/run/07_resume.ipynb #f4e13c62
 def _bring_in(folder: RunFolder, checkpoint: Path, step: int, record: Record) -> None:
     source = RunFolder(checkpoint.parent.parent)
@@ -184,21 +171,27 @@ def _bring_in(folder: RunFolder, checkpoint: Path, step: int, record: Record) ->
     best = (read_seal(checkpoint) or {}).get("best")
     if best not in (None, step) and verified(kept := checkpoint.with_name(f"step-{best}")):
         copy_checkpoint(kept, folder)
+    if history is not None and verified(lowest := source.path / BEST) and (notes := read_seal(lowest)):
+        keep_best(folder, lambda draft: copy_model(lowest, draft), notes["at_step"], notes["loss"])
     copy_checkpoint(checkpoint, folder)
 
 # %% ../../nbs/run/07_resume.ipynb #472e9595
 def begin(folder: RunFolder, start: Start, config: Config, identity: Identity) -> None:
     "Makes a claimed folder ready to train from `start`. `config` has its quantisation and precision resolved."
-    if start.checkpoint is None:
-        _clear(folder)
+    if start.record is None:
+        remove_from_top(folder)
+        clear(folder, config.run.start_over)
+    elif start.checkpoint:
+        identity = replace(identity, origin=start.record.origin, resolved=identity.resolved | start.record.resolved)
+    note_step(folder)
     for step, path in checkpoints_in(folder.path).items():
         if step > start.step:  # `find_start` skipped it
-            discard(path)
+            set_aside(folder, path)
     folder.rewrite_log(lambda events: _up_to(events, start.step) if start.checkpoint else [])
     run_id = start.record.id if start.record else uuid.uuid4().hex[:12]
     resumed_from = config.run.resume_from or (start.record.resumed_from if start.record else None)
     over = start.record.started_over if start.record else config.run.start_over
-    record = Record(run_id, storable(config), **vars(identity), resumed_from=resumed_from, started_over=over)
+    record = Record(run_id, storable(config), **identity.stored(), resumed_from=resumed_from, started_over=over)
     write_record(folder.path, record)
     if start.checkpoint and start.checkpoint.resolve() != checkpoint_path(folder, start.step).resolve():
         _bring_in(folder, start.checkpoint, start.step, record)

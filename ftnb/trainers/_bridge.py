@@ -129,8 +129,8 @@ class Bridge(TrainerCallback):
             found = {key: value for key, value in found.items() if key not in ("loss", "reward_std")}
         self.course.report("eval", self._began, found)
         if state.global_step:
-            if "loss" in found:
-                self._progress.evaluated(found["loss"])
+            if "loss" in found and self._progress.evaluated(found["loss"]):
+                self.keeper.save_best(self._progress)
             self._save_or_pause(control)
 
     def _begin(self, number: int) -> None:

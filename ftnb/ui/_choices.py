@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
+from ..config._config import RECORD
 from ..data._sources import FORMATS, suffix
 from ..hardware._machine import Hardware, platform_of
 from ..hardware._platform import runs_root
-from ..run._record import RECORD
 from ..run._sealed import aside, unused
 
 # %% ../../nbs/ui/00_choices.ipynb #6712c6f8

@@ -102,5 +102,7 @@ class Controls:
     def _offer_comparison(self, path: Any) -> None:
         if path != self._compared:
             from ftnb.results._panel import compare
+            from ftnb.run._folder import RunFolder
 
-            self._after.children, self._compared = [compare(path)] if path else [], path
+            trusted = bool(self._config and self._config.model.trust_remote_code)
+            self._after.children, self._compared = [compare(RunFolder(path, None, trusted))] if path else [], path

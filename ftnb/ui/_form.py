@@ -20,7 +20,7 @@ from .._errors import InputError, printable
 from ..api._arguments import to_config
 from ..config._config import Config
 from ..hardware._machine import platform_of
-from ..hardware._platform import prepare_environment
+from ..hardware._platform import mount_drive, prepare_environment
 from ..monitor._charts import FAINT, box, note
 from ..monitor._console import has_browser, kernel
 from ..run._events import scrubbed
@@ -281,7 +281,9 @@ def configure(config: Config | str | PathLike[str] | Mapping[str, Any] | None = 
     when it is called with the same arguments again.
     """
     prepare_environment()  # Colab gives its secrets to the kernel alone, and children inherit them from it
-    given = to_texts(to_config(config, settings))
+    opening = to_config(config, settings)
+    mount_drive(opening.run)  # the form's memory goes there too, and Start's process couldn't ask
+    given = to_texts(opening)
     if earlier := _OPEN.pop(Memory(given).path, None):
         earlier.close()
     form = _OPEN[Memory(given).path] = Form(given)

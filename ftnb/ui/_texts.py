@@ -81,11 +81,13 @@ class Memory:
 
     def __init__(self, given: Texts) -> None:
         self.path = home() / f"form-{hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]}.json"
+        self._trust = {key: given.get(key) for key in ("model.trust_remote_code", "preference.rewards")}
 
     def recall(self) -> Texts | None:
         earlier = walk(earlier_outputs(Hardware(platform=platform_of(os.environ))) if not self.path.exists() else [])
         for path in [self.path, *(folder / self.path.name for folder, files in earlier if self.path.name in files)]:
             if (texts := read_json(path)) is not None:
+                texts = texts if path == self.path else texts | self._trust  # an input may be anyone's
                 return {key: text for key, text in texts.items() if key in SCHEMA and isinstance(text, str)}
         return None
 
