@@ -159,16 +159,33 @@ def test_train_split_is_a_share_or_a_count(split, counts, tiny, sums):
     assert any("only 24 rows" in notice for notice in notices) == (split == 99)
 
 
-def test_other_keys_get_one_notice_from_one_rank(capsys, monkeypatch):
-    extra = {"training": {"batch_size": 3, "fp16": True}, "wandb": {"key": "private"}, "merge\x1b[2J": None}
-    assert older(**extra).replace(train={"seed": 1}).train.batch_size == 3
-    assert capsys.readouterr() == (
-        "",
-        "run.yaml is in the older layout, and these keys of it are ignored: training.fp16, merge\\x1b[2J, wandb.\n",
-    )
+def test_other_keys_are_refused_all_at_once():
+    training = {"learning_rat": 1, "gradient_accumulation_steps": 2, "fp16": True, "seed": 1, "max_length": 9}
+    with pytest.raises(InputError) as refusal:
+        older(training=training, wandb={"key": "private", "project": "p"}, hardwre={"use_4bit": True}, notes=None)
+    assert [line.replace(" is not a setting.", ":") for line in str(refusal.value).splitlines()] == [
+        "run.yaml is in the older layout, which lacks these keys:",
+        "hardwre is not a section. Did you mean hardware?",
+        "notes: Remove it.",
+        "training.fp16: Remove it, and give model.precision=VALUE after the file.",
+        "training.gradient_accumulation_steps: Did you mean training.gradient_accumulation? "
+        "Or remove it, and give train.batch_size=VALUE after the file.",
+        "training.learning_rat: Did you mean training.learning_rate?",
+        "training.max_length: Did you mean data.max_length? "
+        "Or remove it, and give data.max_length=VALUE after the file.",
+        "training.seed: Remove it, and give train.seed=VALUE after the file.",
+        "wandb.key: Remove it.",
+        "wandb.project: Remove it, and give run.project=VALUE after the file.",
+    ]
+
+
+def test_two_quantisations_get_one_notice_from_one_rank(capsys, monkeypatch):
+    both = {"training": {"batch_size": 3}, "hardware": {"use_4bit": True, "use_8bit": True}}
+    assert older(**both).replace(train={"seed": 1}).train.batch_size == 3
+    assert capsys.readouterr() == ("", "run.yaml asks for both 4-bit and 8-bit, so use_8bit is ignored.\n")
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert older(**extra).train.batch_size == 6
+    assert older(**both).train.batch_size == 6
     assert capsys.readouterr() == ("", "")
 
 

@@ -122,7 +122,6 @@ lora:
   r: 4
   lora_alpha: 8
   target_modules: ["q_proj", "v_proj"]
-  task_type: CAUSAL_LM
 training:
   num_epochs: 2
   batch_size: 2
@@ -147,7 +146,6 @@ def test_kaggle_from_an_older_file(command, tiny, quant, flag):
     Path("alpaca.json").write_text(json.dumps(rows))
     Path("old.yaml").write_text(OLDER.format(model=tiny, quant=quant))
     printed = command("train", *flag, "old.yaml")
-    assert printed.count("are ignored: lora.task_type") == 1
 
     run = ftnb.Run("lora")
     (start,) = run.metrics("start")

@@ -8,12 +8,13 @@ __all__ = ['is_older', 'whole_batch', 'translated']
 # %% ../../nbs/config/07_older.ipynb #f7ffa1ab
 import os
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
-from .._errors import InputError
-from ._messages import explain
+from .._errors import InputError, did_you_mean
+from ._messages import _KNOWN_ELSEWHERE, explain, fields
 from ._values import Count, Location, Number, Section, ShareOrCount, Whole
 
 # %% ../../nbs/config/07_older.ipynb #b23a957c
@@ -26,12 +27,8 @@ def is_older(values: dict[str, Any]) -> bool:
         return "data.input_path" in keys and "data.path" not in keys and "training" in keys
     return bool(keys & {"data.input_path", "output.lora_dir", "training"})
 
-# %% ../../nbs/config/07_older.ipynb #25a459b1
-class _Lenient(Section):
-    model_config = ConfigDict(extra="allow")
-
 # %% ../../nbs/config/07_older.ipynb #21188e0a
-class _Model(_Lenient):
+class _Model(Section):
     name: Location | None = None
     trust_remote_code: bool = False
 
@@ -42,13 +39,13 @@ def _all_or_some(value: object) -> object:
     return 1 if value in (1, "1.0") else value
 
 # %% ../../nbs/config/07_older.ipynb #0aa812e9
-class _Data(_Lenient):
+class _Data(Section):
     input_path: Location | None = None
     max_length: Count = Field(2048, ge=2)
     train_split: Annotated[ShareOrCount, BeforeValidator(_all_or_some)] = 0.9
 
 # %% ../../nbs/config/07_older.ipynb #08a8fb7c
-class _Lora(_Lenient):
+class _Lora(Section):
     r: Count | None = None
     lora_alpha: Number | None = Field(None, gt=0)
     alpha: Number = Field(32, gt=0)
@@ -58,7 +55,7 @@ class _Lora(_Lenient):
     bias: Literal["none", "all", "lora_only"] = "none"
 
 # %% ../../nbs/config/07_older.ipynb #cd4f59ca
-class _Training(_Lenient):
+class _Training(Section):
     num_epochs: Number | None = Field(None, gt=0)
     batch_size: Count | None = None
     gradient_accumulation: Count | None = None
@@ -74,17 +71,17 @@ class _Training(_Lenient):
     bf16: bool = False
 
 # %% ../../nbs/config/07_older.ipynb #31686cd4
-class _Output(_Lenient):
+class _Output(Section):
     lora_dir: Location | None = None
 
 # %% ../../nbs/config/07_older.ipynb #e054d2f3
-class _Hardware(_Lenient):
+class _Hardware(Section):
     use_4bit: bool = False
     use_8bit: bool = False
     enabled: bool = False
 
 # %% ../../nbs/config/07_older.ipynb #8f74eb60
-class _File(_Lenient):
+class _File(Section):
     model: _Model = _Model()
     data: _Data = _Data()
     lora: _Lora = _Lora()
@@ -92,6 +89,55 @@ class _File(_Lenient):
     output: _Output = _Output()
     hardware: _Hardware = _Hardware()
     quantization: _Hardware = _Hardware()
+
+# %% ../../nbs/config/07_older.ipynb #01efc4c8
+_EQUIVALENTS = _KNOWN_ELSEWHERE | {
+    "gradient_accumulation": "train.batch_size",
+    "lr_scheduler_type": "train.schedule",
+    "warmup_ratio": "train.warmup",
+    "optim": "train.optimizer",
+    "fp16": "model.precision",
+    "load_in_8bit": "model.quant",
+    "use_dora": "lora.dora",
+    "use_rslora": "lora.rslora",
+    "report_to": "run.trackers",
+    "run_name": "run.name",
+    "resume_from_checkpoint": "run.resume_from",
+    "load_best_model_at_end": "run.keep_best",
+}
+
+# %% ../../nbs/config/07_older.ipynb #3f89b9f6
+def _equivalent(key: str) -> str | None:
+    "ftnb's setting for what `key` asks."
+    from ftnb.config._config import Config  # which imports this module
+
+    name, settings = key.rpartition(".")[2], [setting for setting, _ in fields(Config) if setting.count(".") < 2]
+    namesakes = [key] if key in settings else [each for each in settings if each.rpartition(".")[2] == name]
+    return _EQUIVALENTS.get(name) or (namesakes[0] if len(namesakes) == 1 else None)
+
+# %% ../../nbs/config/07_older.ipynb #35546c7c
+def _advice(key: str) -> str:
+    own, name = [known for known, _ in fields(_File)], key.rpartition(".")[2]
+    if setting := _equivalent(key):
+        twins = [known for known in own if _equivalent(known) == setting]
+        hint = did_you_mean(key, twins) or (f" Did you mean {twins[0]}?" if twins else "")
+        return f"{hint} {'Or remove' if hint else 'Remove'} it, and give {setting}=VALUE after the file."
+    by_name = {known.rpartition(".")[2]: known for known in reversed(own)}
+    near = get_close_matches(name, by_name, n=1, cutoff=0.7)
+    return f" Did you mean {by_name[near[0]]}?" if near else " Remove it."
+
+# %% ../../nbs/config/07_older.ipynb #87ce65e0
+def _unknown_keys(values: dict[str, Any]) -> Iterator[str]:
+    "A line for each key that the layout lacks. Values are left out, as they may be secrets."
+    own = {key for key, _ in fields(_File)}
+    for section, inner in values.items():
+        keys = [f"{section}.{key}" for key in inner] if isinstance(inner, dict) else []
+        if section in _File.model_fields:
+            yield from (f"{key} is not a setting.{_advice(key)}" for key in keys if key not in own)
+        elif near := get_close_matches(section, _File.model_fields, n=1, cutoff=0.75):
+            yield f"{section} is not a section. Did you mean {near[0]}?"
+        else:
+            yield from (f"{key} is not a setting.{_advice(key)}" for key in keys or [section])
 
 # %% ../../nbs/config/07_older.ipynb #9ec34481
 def whole_batch(per_device: int, accumulation: int) -> int:
@@ -144,21 +190,16 @@ def _settings(old: _File, quant: str) -> dict[str, Any]:
         "fit": {"recompute": training.gradient_checkpointing},
     }
 
-# %% ../../nbs/config/07_older.ipynb #2d732566
-def _ignored(old: _File) -> Iterator[str]:
-    for name in _File.model_fields:
-        yield from (f"{name}.{key}" for key in getattr(old, name).model_extra)
-    yield from old.model_extra or ()
-
 # %% ../../nbs/config/07_older.ipynb #21cc01e7
 def translated(values: dict[str, Any], source: str) -> tuple[dict[str, Any], str | None]:
     "ftnb's settings for the older file `source`, and a notice if any of it is left unused."
+    if unknown := list(_unknown_keys(values)):
+        raise InputError("\n".join([f"{source} is in the older layout, which lacks these keys:", *unknown]))
     try:
         old = _File.model_validate(values)
     except ValidationError as failure:
         raise InputError(explain(failure, _File)) from None
     four = any(section.use_4bit or section.enabled for section in (old.hardware, old.quantization))
     eight = old.hardware.use_8bit or old.quantization.use_8bit
-    ignored = [*_ignored(old), *["use_8bit (4-bit is on too)"] * (four and eight)]
-    notice = f"{source} is in the older layout, and these keys of it are ignored: {', '.join(ignored)}."
-    return _settings(old, "4bit" if four else "8bit" if eight else "none"), notice if ignored else None
+    notice = f"{source} asks for both 4-bit and 8-bit, so use_8bit is ignored." if four and eight else None
+    return _settings(old, "4bit" if four else "8bit" if eight else "none"), notice
