@@ -8,6 +8,7 @@ __all__ = ['train_from', 'SFTTrainer', 'DPOTrainer', 'KTOTrainer', 'GRPOTrainer'
 # %% ../../nbs/trainers/02_trainers.ipynb #ff6cfb06
 import re
 from collections.abc import Callable, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from datasets import Dataset
 from peft import PeftModel
 
 from ..config._config import Config
-from ..data._chat import ChatFormatter
+from ..data._chat import ChatFormatter, _without_ends
 from ..data._judged import Judged
 from ..models._adapters import load_adapter
 from ..models._load import Model, add_stops
@@ -69,11 +70,17 @@ class KTOTrainer(_Shared, trl.KTOTrainer):
         neighbours = [at - 1 if at % size else min(at + size, rows) - 1 for at in range(rows)]
         return Dataset.from_dict(dataset[:] | {"KL_completion_ids": dataset[neighbours]["completion_ids"]})
 
+# %% ../../nbs/trainers/02_trainers.ipynb #eb92f5d9
+def _answer(tokenizer: Any, ids: list[int], stop_ids: Sequence[int]) -> str:
+    kept = list(dropwhile(lambda id: id == tokenizer.pad_token_id, reversed(ids)))[::-1]
+    return str(tokenizer.decode(kept[:-1] if kept and kept[-1] in stop_ids else kept))
+
 # %% ../../nbs/trainers/02_trainers.ipynb #31564e4b
 class GRPOTrainer(_Shared, trl.GRPOTrainer):
     "TRL's trainer, taking each prompt's tokens beside it too."
 
     _given_ids: list[Any]
+    _ends: tuple[str, ...] = ()
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         self._given_ids = [row.get("prompt_ids") for row in inputs]
@@ -81,6 +88,24 @@ class GRPOTrainer(_Shared, trl.GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         return (self._given_ids, None, {}) if all(self._given_ids) else super()._tokenize_prompts(prompts)
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        tokenizer: Any = self._tokenizer
+        parses = getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
+        for at, ids in enumerate(completion_ids_list):  # in place, so that TRL's log shows what was judged
+            answer = _answer(tokenizer, ids, self.eos_token_ids)
+            if isinstance(completions[at], str):
+                completions[at] = answer
+            else:
+                message, stop = completions[at][-1], tokenizer.decode(ids).removeprefix(answer)
+                message["content"] = message["content"].removesuffix(stop) if parses else answer
+        rows = [
+            row | {"reference": _without_ends(text, self._ends)}
+            if isinstance(text := row.get("reference"), str)
+            else row
+            for row in inputs
+        ]
+        return super()._calculate_rewards(rows, prompts, completions, completion_ids_list)
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> Any:
         sampler: Any = super()._get_train_sampler(dataset)
@@ -123,6 +148,7 @@ def make_trainer(
         callbacks=list(callbacks),
         **({"reward_funcs": rewards} if rewards else {}),
     )
+    trainer._ends = formatter._ends
     _restore(model, unrounded)
     return trainer
 

@@ -1,0 +1,54 @@
+"""What GRPO's rewards are shown."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import GenerationMixin
+
+import ftnb
+from ftnb.models._tiny import save_tiny, tiny_tokenizer
+
+ANSWER = "a<|im_start|>b"
+PARSER = {"defaults": {"role": "assistant"}, "start_anchor": "assistant\n", "fields": {"content": {}}}
+
+
+@pytest.mark.parametrize(
+    ("form", "marker", "parser"),
+    [("text", "", None), ("text", "<|im_end|>", None), ("messages", "</s>\n", None), ("messages", "", PARSER)],
+)
+def test_rewards_see_all_but_the_stop_token(form, marker, parser, monkeypatch):
+    model, tokenizer, seen = save_tiny("tiny"), tiny_tokenizer(), []
+    tokenizer.add_special_tokens({"eos_token": "<|eos|>"})  # so that the template's stop token is another
+    tokenizer.response_template = parser
+    tokenizer.save_pretrained(model)
+
+    def generate(self, input_ids, **_):
+        ends = ["<|im_end|><|endoftext|>", "<|eos|><|endoftext|>", "<|endoftext|><|endoftext|>"]
+        answers = [tokenizer.encode(ANSWER + ends[at % 3]) for at in range(len(input_ids))]
+        return torch.cat([input_ids, torch.tensor(answers)], dim=1)
+
+    def spy(completions):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    monkeypatch.setattr(GenerationMixin, "generate", generate)
+    turns = [(f"Say {n}", ANSWER + marker) for n in range(3)]
+    rows = [
+        {"prompt": asked, "response": answer}
+        if form == "text"
+        else {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]}
+        for asked, answer in turns
+    ]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run = ftnb.train(
+        objective="grpo",
+        model=model,
+        data={"path": "rows.jsonl", "eval_size": 1},
+        train={"batch_size": 2, "steps": 1},
+        preference={"rewards": ["exact_match", spy], "generations": 2},
+        run={"output": "run", "report_time": 0},
+    )
+    assert seen == [ANSWER if form == "text" else [{"role": "assistant", "content": ANSWER}]] * 6
+    assert [event["reward_exact_match"] for event in run.metrics() + run.metrics("eval")] == [1, 1, 1]
