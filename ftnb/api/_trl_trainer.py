@@ -6,7 +6,9 @@
 __all__ = ['trl_trainer']
 
 # %% ../../nbs/api/16_trl_trainer.ipynb #ab8a4d5b
+import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -22,7 +24,9 @@ from ..engine._join import is_rank, together
 from ..hardware._faults import preflight
 from ..hardware._machine import detect
 from ..hardware._platform import prepare_environment
+from ..monitor._callback import measures
 from ..monitor._console import say
+from ..monitor._trackers import Wandb
 from ..run._pause import Cadence
 from ..run._resume import Start
 
@@ -37,12 +41,27 @@ class _Intervals(TrainerCallback):
         for flag in broadcast_object_list([due])[0]:  # one clock for every device
             setattr(control, flag, True)
 
+# %% ../../nbs/api/16_trl_trainer.ipynb #b9c5bb8d
+class _IntervalsAndWandb(_Intervals):
+    def __init__(self, intervals: dict[str, int | str], config: Config) -> None:
+        super().__init__(intervals)
+        self._config = config
+
+    @cached_property
+    def _tracker(self) -> Wandb:
+        return Wandb(self._config.replace(run={"project": os.environ.get("WANDB_PROJECT", "huggingface")}))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        for event, prefix in (("step", ""), ("eval", "eval_")):
+            if state.is_world_process_zero and (found := measures(logs, prefix)):
+                self._tracker.log(state.global_step, {"event": event, **found})
+
 # %% ../../nbs/api/16_trl_trainer.ipynb #2f74a355
 def _plain_arguments(job: TrlJob, given: Mapping[str, Any]) -> tuple[dict[str, Any], _Intervals]:
     "What `run` means for TRL's own logs and checkpoints, wherever `given` doesn't say."
     run, intervals = job.config.run, {}
     own = {"output_dir": f"{job.folder.path}{'' if run.output else '-trl'}", "save_total_limit": run.keep}
-    own |= {"report_to": list(run.trackers), "run_name": run.name}
+    own |= {"report_to": [name for name in run.trackers if name != "wandb"], "run_name": run.name}
     own |= {"max_steps": -1} if "num_train_epochs" in given else {}
     evaluations = evaluation_interval(run, job.steps.total)
     kinds = {"logging": ("log", run.log_every), "eval": ("evaluate", evaluations), "save": ("save", run.save_every)}
@@ -51,7 +70,9 @@ def _plain_arguments(job: TrlJob, given: Mapping[str, Any]) -> tuple[dict[str, A
         own[f"{kind}_strategy"] = "steps" if is_given else "no"
         if not is_given and (kind != "eval" or len(job.rows.held_out)):
             intervals[f"should_{verb}"] = every
-    return own | dict(given), _Intervals(intervals)
+    to_wandb = "wandb" in run.trackers and "report_to" not in given
+    named = job.config.replace(run={"name": given.get("run_name", run.name)})
+    return own | dict(given), _IntervalsAndWandb(intervals, named) if to_wandb else _Intervals(intervals)
 
 # %% ../../nbs/api/16_trl_trainer.ipynb #401ec8ec
 def _require_plain(config: Config) -> None:

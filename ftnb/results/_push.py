@@ -19,6 +19,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from .._errors import InputError, Notify
 from ..config._config import RECORD, Config
+from ..config._shared import hub_name, shared_settings
 from ._export import Order, default_target, export, exportable, is_current
 from ._findings import Evaluation, run_evaluation, table
 from ._trained import finished_result
@@ -28,24 +29,10 @@ from ..run._record import CONFIG
 from ..run._results import step_of
 from ..run._sealed import read_seal
 
-# %% ../../nbs/results/15_push.ipynb #2be600ab
-def _hub_name(name: str | None) -> str | None:
-    "`name` if it is a hub id. A local folder's path is nobody else's business."
-    return name if name and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists() else None
-
-# %% ../../nbs/results/15_push.ipynb #eea4fb0c
-def _shared_settings(config: Config) -> dict[str, Any]:
-    shared = {"objective": True, "method": True, "train": True, "lora": config.method == "lora"}
-    sections = {"model": {"quant", "precision", "overrides"}, "data": {"max_length", "train_on"}}
-    if config.objective != "sft":  # rewards and an earlier adapter are named by local paths
-        sections["preference"] = config.preference.model_dump(exclude_defaults=True).keys() - {"start_from", "rewards"}
-    include: Any = {key: True for key, wanted in shared.items() if wanted} | sections
-    return config.model_dump(include=include, exclude_none=True)
-
 # %% ../../nbs/results/15_push.ipynb #0e9be637
 def model_card(config: Config, found: Evaluation, what: str, progress: str) -> str:
     "The README of the repository."
-    base = None if config.method == "scratch" else _hub_name(config.model.name)
+    base = None if config.method == "scratch" else hub_name(config.model.name)
     what = "gguf" if what == "ollama" else what
     library = {"adapter": "peft", "gguf": "gguf"}.get(what, "transformers")
     header: dict[str, Any] = {
@@ -64,9 +51,8 @@ def model_card(config: Config, found: Evaluation, what: str, progress: str) -> s
         lines += ["", "## On held-out rows", "", "| | Before | After |", "|---|--:|--:|"]
         lines += [f"| {' | '.join(row)} |" for row in rows]
         lines += ["", "Measured on the model as it was trained, before any merging or conversion."]
-    settings = "".join(
-        f"    {line}\n" for line in yaml.safe_dump(_shared_settings(config), sort_keys=False).splitlines()
-    )
+    learned = {section: values for section, values in shared_settings(config).items() if section != "fit"}
+    settings = "".join(f"    {line}\n" for line in yaml.safe_dump(learned, sort_keys=False).splitlines())
     return scrubbed(
         "\n".join(["---", yaml.safe_dump(header, sort_keys=False) + "---", "", *lines, "", "## Settings", "", settings])
     )
@@ -78,7 +64,7 @@ def _files(place: Path) -> dict[str, Path | bytes]:
     files: dict[str, Path | bytes] = {name: place / name for name in names if name.partition("/")[0] not in private}
     if "adapter_config.json" in files:
         settings = json.loads((place / "adapter_config.json").read_bytes())
-        if not _hub_name(base := settings["base_model_name_or_path"]):
+        if not hub_name(base := settings["base_model_name_or_path"]):
             settings["base_model_name_or_path"] = Path(base or "").name
         files["adapter_config.json"] = json.dumps(settings, indent=2).encode()
     return files
