@@ -305,7 +305,7 @@ def test_both_collators_give_trainer_the_same_run():
     formatter, losses = ftnb.ChatFormatter(tiny_tokenizer()), []
     chats = [[{"role": "user", "content": "?" * n}, {"role": "assistant", "content": "!" * n}] for n in range(1, 9)]
     rows = datasets.Dataset.from_list([example for chat in chats for example in formatter.encode(chat)])
-    for collator in (ftnb.PaddingCollator(formatter, 32), ftnb.PackingCollator(formatter, 32)):
+    for collator in (ftnb.PaddingCollator(formatter, 32), ftnb.PackingCollator(formatter, 32, model=tiny_model())):
         arguments = TrainingArguments("out", 4, num_train_epochs=1, use_cpu=True, report_to=[], save_strategy="no")
         losses.append(Trainer(tiny_model(), arguments, collator, rows).train().training_loss)
         assert collator.stats["processed"] == 8 and collator.stats["truncated"] > 0

@@ -6,6 +6,7 @@
 __all__ = ['PaddingCollator', 'PackingCollator']
 
 # %% ../../nbs/data/18_collate.ipynb #f1cb3826
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -100,11 +101,62 @@ class PaddingCollator(_Collator):
         self._counts["padding"] += int((~mask).sum())
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
+# %% ../../nbs/data/18_collate.ipynb #65b6173b
+_PACKABLE = """
+    apertus arcee bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 gemma3
+    gemma3_text gemma3n_text gemma4 gemma4_text glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe
+    helium hunyuan_v1_dense hunyuan_v1_moe llama minimax_m2 ministral ministral3 mistral mixtral nanochat nemotron
+    olmo olmo2 olmo3 olmoe phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2
+"""
+
+# %% ../../nbs/data/18_collate.ipynb #1348b85f
+def _keeps_rows_apart(model: Any) -> bool:
+    config = getattr(model, "config", model)
+    if isinstance(model, torch.nn.Module):
+        altered = any(type(part).__module__.startswith("transformers_modules") for part in model.modules())
+        altered |= any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values())
+    else:
+        altered = hasattr(config, "auto_map")
+    return getattr(config, "model_type", None) in _PACKABLE.split() and not altered
+
+# %% ../../nbs/data/18_collate.ipynb #4edf3a85
+def _config_beside(tokenizer: Any) -> Any:
+    from transformers import AutoConfig
+
+    name = getattr(tokenizer, "tokenizer", tokenizer).name_or_path
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False) if name else None
+    except Exception:  # whatever the reason, the model is unknown, and padding suits any
+        return None
+
 # %% ../../nbs/data/18_collate.ipynb #85186563
-class PackingCollator(_Collator):
-    "Joins each batch into one row with no padding. It takes the same rows and arguments as `PaddingCollator`."
+class PackingCollator(PaddingCollator):
+    """Joins each batch into one row with no padding, if the model is known to keep the rows apart. Else it pads.
+
+    `model` is a model, a `PeftModel` or a config: by default, the config that is stored beside the tokenizer.
+    The rows and the other arguments are those of `PaddingCollator`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        *,
+        model: Any = None,
+        unknown_ids: Literal["drop", "replace", "error"] = "error",
+        vocab_size: int | None = None,
+    ) -> None:
+        super().__init__(tokenizer, max_length, unknown_ids=unknown_ids, vocab_size=vocab_size)
+        model = _config_beside(tokenizer) if model is None else model
+        self._packs = _keeps_rows_apart(model)
+        if not self._packs:
+            kind = getattr(getattr(model, "config", model), "model_type", None)
+            why = f"this {kind} model isn't known to keep packed rows apart" if kind else "it can't tell the model"
+            warnings.warn(f"PackingCollator pads, since {why}. Name the one that you train with model=.", stacklevel=2)
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not self._packs:
+            return super().__call__(features)
         examples = self._examples(features)
         parts: dict[str, list[Any]] = {
             "input_ids": [example.ids for example in examples],
