@@ -72,7 +72,7 @@ def test_secrets_and_the_allocator_are_set_without_being_told(variable):
 class Gatekeeper(BaseHTTPRequestHandler):
     def do_HEAD(self):
         gated = "/gated/" in self.path
-        self.send_response(401 if gated else 200)
+        self.send_response(403 if gated else 200)
         self.send_header(*(("X-Error-Code", "GatedRepo") if gated else ("ETag", '"1"')))
         self.send_header("Content-Length", "0")
         self.end_headers()

@@ -103,34 +103,49 @@ _ADD_TOKEN = {
 }
 
 # %% ../../nbs/api/06_doctor.ipynb #e016e009
+def _hub_fault(text: str, wanted: str | None, hardware: Hardware) -> Finding:
+    import huggingface_hub as hub
+
+    fix = _ADD_TOKEN[hardware.platform] if "HF_TOKEN" in text and "your token" not in text else ""
+    if unreachable := "Can't reach" in text:
+        fix = (
+            "Switch on Settings > Internet." if hardware.platform == "kaggle" else "Check the connection and any proxy."
+        )
+        fix = "Run: unset HF_HUB_OFFLINE" if hub.constants.HF_HUB_OFFLINE else fix
+        text = text if wanted else "Can't reach Hugging Face, so only models in folders or in the cache will work."
+    passing = unreachable or "try again" in text
+    cached = wanted and passing and isinstance(hub.try_to_load_from_cache(wanted, "config.json"), str)
+    return Finding("Hub", "fault" if wanted and not cached else "warning", text, fix)
+
+# %% ../../nbs/api/06_doctor.ipynb #19edbb85
 def _hub(name: str | None, hardware: Hardware) -> Iterator[Finding]:
     import huggingface_hub as hub
     from huggingface_hub.utils._validators import validate_repo_id
 
-    from ftnb._hub import fetching
+    from ftnb._hub import fetching, require_weights
 
     wanted = None if name is None or Path(name).expanduser().is_dir() else name
-    asked, add_token = wanted or "HuggingFaceTB/SmolLM2-135M-Instruct", _ADD_TOKEN[hardware.platform]
+    try:
+        if name:
+            require_weights(name)
+    except InputError as error:
+        wanted = None
+        yield Finding("Model", "fault", str(error))
+    asked, text = wanted or "HuggingFaceTB/SmolLM2-135M-Instruct", ""
     try:
         with fetching(asked, "model.name"):
             validate_repo_id(asked)
             hub.get_hf_file_metadata(hub.hf_hub_url(asked, "config.json"), timeout=5)
     except InputError as error:
-        text = scrubbed(str(error))
-        if not wanted:
-            text = "Can't reach Hugging Face, so only models in folders or in the cache will work."
-        cached = "Can't reach" in text and isinstance(hub.try_to_load_from_cache(asked, "config.json"), str)
-        fix = (
-            "Switch on Settings > Internet." if hardware.platform == "kaggle" else "Check the connection and any proxy."
-        )
-        fix = "Run: unset HF_HUB_OFFLINE" if hub.constants.HF_HUB_OFFLINE else fix
-        fix = add_token if "HF_TOKEN" in text else fix if "Can't reach" in text else ""
-        yield Finding("Hub", "fault" if wanted and not cached else "warning", text, fix)
+        yield _hub_fault(text := scrubbed(str(error)), wanted, hardware)
     else:
         yield Finding("Hub", "ok", f"{wanted} can be downloaded." if wanted else "Hugging Face answers.")
-    if hub.get_token():
+    if "rejects your token" in text:
+        yield Finding("Token", "warning", "A Hugging Face token is set, but it is not valid.")
+    elif hub.get_token():
         yield Finding("Token", "ok", "A Hugging Face token is set.")
     else:
+        add_token = _ADD_TOKEN[hardware.platform]
         yield Finding("Token", "note", "There is none. Gated models, such as Llama and Gemma, need one.", add_token)
 
 # %% ../../nbs/api/06_doctor.ipynb #9a9af86a

@@ -105,6 +105,7 @@ def _folder(folder: Path, split: str | None, notify: Notify) -> list[Path]:
 def _listed(name: str, subset: str | None) -> dict[str, list[str]]:
     from datasets import load_dataset_builder
     from datasets.exceptions import DatasetNotFoundError
+    from huggingface_hub import HfApi
 
     from ftnb._hub import fetching
 
@@ -112,10 +113,8 @@ def _listed(name: str, subset: str | None) -> dict[str, list[str]]:
         try:
             files = load_dataset_builder(name, subset).config.data_files
         except DatasetNotFoundError:
-            raise InputError(
-                f"{name} is not a file or folder, and Hugging Face doesn't offer it. "
-                "Check data.path; if it is private or gated, set HF_TOKEN."
-            ) from None
+            HfApi().auth_check(name, repo_type="dataset")  # datasets drops the hub's answer, which holds the cause
+            raise
         except ValueError as error:
             raise InputError(f"Can't load {name}. Check data.subset: {' '.join(str(error).split()[:80])}") from None
         except RuntimeError as error:
@@ -134,7 +133,7 @@ def _hub(name: str, data: DataSettings, split: str | None, notify: Notify) -> li
             files = json.loads(kept.read_bytes())
         except (OSError, ValueError):
             raise error from None
-        notify(f"Hugging Face can't list {name} now, so it is read as it was last time.")
+        notify(f"Hugging Face can't list {name} now, so it is read as it was last time. {error}")
     else:
         with suppress(OSError):
             kept.parent.mkdir(parents=True, exist_ok=True)

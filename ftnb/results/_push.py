@@ -18,6 +18,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from .._errors import InputError, Notify
+from .._hub import refusal
 from ..config._config import RECORD, Config
 from ..config._shared import hub_name, shared_settings
 from ._export import Order, default_target, export, exportable, is_current
@@ -75,7 +76,9 @@ def _uploading(repo: str) -> Iterator[None]:
     try:
         yield
     except errors.HfHubHTTPError as error:
-        if error.response.status_code in (401, 403, 404):
+        if refused := refusal(error, f"write to {repo}"):
+            raise InputError(scrubbed(refused)) from None
+        if error.response.status_code == 404:
             raise InputError(
                 f"Hugging Face refused access to {repo}. Set HF_TOKEN to a token that may write there."
             ) from None
@@ -92,7 +95,9 @@ def _present_files(api: HfApi, repo: str, public: bool) -> tuple[set[str], bool]
     "The files in `repo`, and whether it is or will be private."
     try:
         info = api.model_info(repo)
-    except errors.RepositoryNotFoundError:
+    except errors.RepositoryNotFoundError as error:
+        if error.response.status_code == 401:  # the token is at fault, and the repository may well exist
+            raise
         return set(), not public
     if not info.private and not public:
         raise InputError(f"{repo} exists and is public. Pass --public to upload there, or name another repository.")
