@@ -6,13 +6,21 @@ PLATFORM_PYTHON ?= python3.13
 PLATFORM := .venv-platforms/bin
 CORE_TESTS := tests/test_equality.py tests/test_train.py tests/test_survival.py tests/test_promise.py
 
-.PHONY: test test-platforms test-install demo bench docs lint export
+CUDA := .venv-cuda/bin
+CUDA_TORCH ?= torch==2.14.1
+
+.PHONY: test test-cuda test-platforms test-install demo bench docs lint export
 
 # Tests start many processes, so the source is compiled once. Some wait for those, so there is a third worker.
 test: lint
 	$(BIN)/python -m compileall -q ftnb
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -q
+
+# On the machine's GPU, or else on a mock T4. Apart from `test`, since a CUDA build of torch takes 5.5 GB.
+test-cuda: .venv-cuda/.installed
+	$$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') \
+		$(CUDA)/python -m pytest -n 2 tests/cuda
 
 # Installing ftnb over the platforms' packages must add ftnb and change nothing else.
 test-platforms: .venv-platforms/.installed
@@ -55,6 +63,12 @@ $(READY): settings.ini constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# Colab's ipywidgets, beside the current one: the form is tested under both.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0
+	touch $@
+
+.venv-cuda/.installed: settings.ini constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	$(CUDA)/pip install --quiet --constraint .venv-cuda/constraints.txt $(CUDA_TORCH) pytest pytest-xdist hypothesis --editable .
 	touch $@
 
 .venv-platforms/.installed: settings.ini

@@ -27,7 +27,7 @@ def stirred(model):
     generator = torch.Generator().manual_seed(1)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
-            parameter.data.normal_(std=0.05, generator=generator)
+            parameter.data.copy_(torch.empty_like(parameter, device="cpu").normal_(std=0.05, generator=generator))
     return model
 
 
@@ -44,7 +44,7 @@ def take_gradients(model):
 def stock_step(model, examples):
     total, loss = trained_tokens(examples), 0.0
     for example in examples:
-        ids, labels = (torch.tensor(values, dtype=torch.long)[None] for values in (example.ids, example.labels))
+        ids, labels = (torch.tensor(row[None], device=model.device).long() for row in (example.ids, example.labels))
         share = model(input_ids=ids, labels=labels, use_cache=False).loss * trained_tokens([example]) / total
         share.backward()
         loss += share.item()

@@ -1,4 +1,4 @@
-"""How a run fits never changes what it learns."""
+"""How a run fits never changes what it learns. cuda/test_equality_on_cuda.py runs these with another `device`."""
 
 import copy
 from contextlib import closing
@@ -48,9 +48,19 @@ FITS = [Fit(1, 0), Fit(100, 1), Fit(4096, 0, share_prefix=False), Fit(4096, 2)]
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21)
 
 
-def probed(model, best=None, dtype=torch.float32):
+@pytest.fixture(scope="module")
+def device():
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def tuned(device):
+    return Route(gpu=device.type == "cuda")
+
+
+def probed(model, best, dtype=torch.float32):
     notices = []
-    return choose_route(model, dtype, best or Route(), np.arange(30, 70), notices.append), notices
+    return choose_route(model, dtype, best, np.arange(30, 70), notices.append), notices
 
 
 def assert_equal_at_every_fit(model, route, examples=EXAMPLES, fits=FITS):
@@ -62,19 +72,21 @@ def assert_equal_at_every_fit(model, route, examples=EXAMPLES, fits=FITS):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("kind", [*TUNED, *FALLING_BACK])
-def test_architectures(kind, method):
-    model = tiny_model(kind, **(TUNED | FALLING_BACK)[kind])
+def test_architectures(kind, method, device, tuned):
+    model = tiny_model(kind, **(TUNED | FALLING_BACK)[kind]).to(device)
     model = adapted(model) if method == "lora" else model
-    route, notices = probed(model)
-    assert (route, len(notices)) == ((Route(), 0) if kind in TUNED else (Route(flat=False), 1))
+    route, notices = probed(model, tuned)
+    assert (route, len(notices)) == ((tuned, 0) if kind in TUNED else (replace(tuned, flat=False), 1))
     assert_equal_at_every_fit(model, route)
-    assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(1, 0), Fit(4096, 1)])
+    if not route.gpu:
+        assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(1, 0), Fit(4096, 1)])
 
 
 @pytest.mark.parametrize("route", [Route(), Route(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_long_example_on_each_route(kind, route):
-    assert_equal_at_every_fit(adapted(tiny_model(kind, **TUNED[kind])), route, [*EXAMPLES, *examples_of([530], 21)])
+def test_a_long_example_on_each_route(kind, route, device):
+    model = adapted(tiny_model(kind, **TUNED[kind]).to(device))
+    assert_equal_at_every_fit(model, route, [*EXAMPLES, *examples_of([530], 21)])
 
 
 @pytest.mark.parametrize(
@@ -82,8 +94,8 @@ def test_a_long_example_on_each_route(kind, route):
     [{"dora": True}, {"rslora": True}, {"bias": "all"}, {"targets": ["q_proj", "lm_head", "embed_tokens"]}],
     ids=str,
 )
-def test_kinds_of_adapter(lora):
-    assert_equal_at_every_fit(adapted(tiny_model("qwen2"), **lora), Route())
+def test_kinds_of_adapter(lora, device, tuned):
+    assert_equal_at_every_fit(adapted(tiny_model("qwen2").to(device), **lora), tuned)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -102,12 +114,13 @@ def test_any_examples_at_any_micro_batch_size(families, budget, gpu):
     assert_equal_at_every_fit(model, Route(gpu=gpu), [*examples, examples[0]], [Fit(budget, 0)])
 
 
-@pytest.mark.parametrize("route", [Route(), Route(flat=False)], ids=["flat", "padded"])
+@pytest.mark.parametrize("flat", [True, False], ids=["flat", "padded"])
 @pytest.mark.parametrize("rope", ["longrope", "dynamic"])
-def test_rope_that_depends_on_length(rope, route):
+def test_rope_that_depends_on_length(rope, flat, device, tuned):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 40}
     parameters = {"rope_type": rope, "factor": 2.0, "rope_theta": 1e4} | (factors if rope == "longrope" else {})
     model = adapted(tiny_model(rope_parameters=parameters, max_position_embeddings=80 if rope == "longrope" else 40))
+    model, route = model.to(device), replace(tuned, flat=flat)
     # The stock model remembers its longest row, so it gives each example's own loss only in rising order.
     expected = stock_step(model.eval(), sorted(EXAMPLES, key=lambda example: len(example.ids)))
     with closing(Scorer(model, torch.float32, route)) as scorer:
@@ -115,28 +128,28 @@ def test_rope_that_depends_on_length(rope, route):
             assert_same_step(our_step(model, scorer, examples, Fit(4096, 2)), expected)
 
 
-def test_a_multimodal_model_trains_only_its_text(tmp_path):
+def test_a_multimodal_model_trains_only_its_text(tmp_path, device, tuned):
     text = tiny_model("gemma3_text", sliding_window=8).config
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = Gemma3Config(text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     for method in ("lora", "full"):
         settings = Config(method=method, model={"name": tmp_path, "precision": "fp32"})
-        model = stirred(load_model(settings, model_config(settings), torch.device("cpu")))
+        model = stirred(load_model(settings, model_config(settings), device))
         assert not [name for name, p in model.named_parameters() if p.requires_grad and "language_model" not in name]
-        assert probed(model) == (Route(), [])
-        assert_equal_at_every_fit(model, Route(), fits=[Fit(4096, 1)])
+        assert probed(model, tuned) == (tuned, [])
+        assert_equal_at_every_fit(model, tuned, fits=[Fit(4096, 1)])
 
 
 def test_a_router_that_is_a_linear_layer_gets_no_adapter():
     model = adapted(tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64))
-    assert_equal_at_every_fit(model, probed(model)[0], fits=[Fit(4096, 1)])
+    assert_equal_at_every_fit(model, probed(model, Route())[0], fits=[Fit(4096, 1)])
 
 
 def test_an_overflow_leaves_the_probe_with_the_plain_route():
     model = tiny_model("mamba", state_size=4)
     model.get_input_embeddings().weight.data.fill_(torch.inf)
-    assert probed(model)[0] == PLAIN
+    assert probed(model, Route())[0] == PLAIN
 
 
 @pytest.mark.parametrize(("kind", "quant"), [("qwen2", "4bit"), ("qwen2", "8bit"), ("gpt2", "none")])
@@ -150,65 +163,73 @@ def test_trained_biases_stay_in_fp32(tmp_path, kind, quant):
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
 
 
-def test_the_experts_balancing_loss_is_kept():
-    model = tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+def test_the_experts_balancing_loss_is_kept(device, tuned):
+    model = tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5).to(device)
     _, expected = stock_step(model.eval(), EXAMPLES)
-    with closing(Scorer(model, torch.float32, Route())) as scorer:
+    with closing(Scorer(model, torch.float32, tuned)) as scorer:
         _, gradients = our_step(model, scorer, EXAMPLES, Fit(1, 2))
     assert_same_step((1, gradients), (1, expected))
 
 
-def loaded(folder, new_tokens=(), **model):
+def loaded(folder, device, new_tokens=(), **model):
     config = Config(model={"name": folder, "quant": "none", "precision": "fp32"} | model, lora={"r": 4})
-    return stirred(load_model(config, model_config(config), torch.device("cpu"), new_tokens))
+    return stirred(load_model(config, model_config(config), device, new_tokens))
 
 
-def test_a_loaded_model_keeps_its_attention_cap(tmp_path):
-    assert probed(loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0))) == (Route(), [])
+def test_a_loaded_model_keeps_its_attention_cap(tmp_path, device, tuned):
+    assert probed(loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0), device), tuned) == (tuned, [])
 
 
-def test_nf4(tiny):
-    model = loaded(tiny, quant="4bit")
-    assert probed(model) == (Route(), [])
-    assert_equal_at_every_fit(model, Route())
+def test_nf4(tiny, device, tuned):
+    model = loaded(tiny, device, quant="4bit")
+    assert probed(model, tuned) == (tuned, [])
+    assert_equal_at_every_fit(model, tuned)
 
 
-def test_int8_one_example_at_a_time(tiny):
+def test_int8_one_example_at_a_time(tiny, device, tuned):
     """Its outliers depend on the micro-batch, and it rounds its inputs to 8 bits."""
-    model = loaded(tiny, quant="8bit")
-    assert probed(model) == (Route(), [])
+    model = loaded(tiny, device, quant="8bit")
+    assert probed(model, tuned) == (tuned, [])
     expected = stock_step(model.eval(), EXAMPLES)
-    with closing(Scorer(model, torch.float32, Route())) as scorer:
+    with closing(Scorer(model, torch.float32, tuned)) as scorer:
         assert_same_step(our_step(model, scorer, EXAMPLES, Fit(1, 2)), expected, tolerance=0.02)
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_rows_of_new_tokens(tmp_path, tied):
-    model = loaded(save_tiny(tmp_path, tie_word_embeddings=tied), new_tokens=[int(EXAMPLES[0].ids[-2]), 280])
+def test_the_rows_of_new_tokens(tmp_path, tied, device, tuned):
+    model = loaded(save_tiny(tmp_path, tie_word_embeddings=tied), device, new_tokens=[int(EXAMPLES[0].ids[-2]), 280])
     assert sum("trainable_tokens" in name for name, p in model.named_parameters() if p.requires_grad) == 2 - tied
-    assert_equal_at_every_fit(model, Route())
+    assert_equal_at_every_fit(model, tuned)
 
 
 @pytest.mark.parametrize("quant", ["none", "4bit"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bits_round_no_worse_than_stock(tiny, precision, quant):
+def test_16_bits_round_no_worse_than_stock(tiny, precision, quant, device, tuned):
+    if precision == "bf16" and tuned.gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("ftnb computes in fp16 on a card without native bf16")
+
     def error(gradients):
         return torch.nn.utils.get_total_norm([gradients[name] - gradient for name, gradient in exact.items()])
 
-    model, dtype = loaded(tiny, quant=quant, precision=precision), DTYPES[precision]
-    wide = loaded(tiny, quant=quant)
+    model, dtype = loaded(tiny, device, quant=quant, precision=precision), DTYPES[precision]
+    wide = loaded(tiny, device, quant=quant)
     wide.load_state_dict({name: p for name, p in model.named_parameters() if p.requires_grad}, strict=False)
     _, exact = stock_step(wide, EXAMPLES)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(device.type, dtype):
         _, stock = stock_step(model, EXAMPLES)
-    assert probed(model, dtype=dtype) == (Route(), [])
-    _, ours = our_step(model, Scorer(model, dtype, Route()), EXAMPLES, Fit(4096, 1))
+    assert probed(model, tuned, dtype) == (tuned, [])
+    _, ours = our_step(model, Scorer(model, dtype, tuned), EXAMPLES, Fit(4096, 1))
     assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
 
 
-def test_dropout_is_the_same_when_recomputed():
-    model = adapted(tiny_model("gpt2"), dropout=0.2).train()
-    scorer, steps = Scorer(model, torch.float32, Route()), []
+@pytest.fixture
+def attention_dropout():
+    return 0.1
+
+
+def test_dropout_is_the_same_when_recomputed(device, tuned, attention_dropout):
+    model = adapted(tiny_model("gpt2", attn_pdrop=attention_dropout).to(device), dropout=0.2).train()
+    scorer, steps = Scorer(model, torch.float32, tuned), []
     for seed, recompute in [(0, 0), (0, 2), (1, 0)]:
         torch.manual_seed(seed)
         steps.append(our_step(model, scorer, EXAMPLES, Fit(4096, recompute)))
@@ -219,7 +240,7 @@ def test_dropout_is_the_same_when_recomputed():
 def test_a_head_that_cannot_be_chunked_falls_back_to_the_models_own_logits():
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.cumsum(1))
-    route, notices = probed(model)
+    route, notices = probed(model, Route())
     assert (route, len(notices)) == (PLAIN, 1)
     assert_equal_at_every_fit(model, route)
 

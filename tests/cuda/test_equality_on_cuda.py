@@ -1,0 +1,29 @@
+"""The tuned path against stock transformers and peft, both on the card."""
+
+import pytest
+import torch
+from test_equality import (  # noqa: F401
+    test_16_bits_round_no_worse_than_stock,
+    test_a_loaded_model_keeps_its_attention_cap,
+    test_a_long_example_on_each_route,
+    test_a_multimodal_model_trains_only_its_text,
+    test_architectures,
+    test_dropout_is_the_same_when_recomputed,
+    test_int8_one_example_at_a_time,
+    test_kinds_of_adapter,
+    test_nf4,
+    test_rope_that_depends_on_length,
+    test_the_experts_balancing_loss_is_kept,
+    test_the_rows_of_new_tokens,
+    tuned,
+)
+
+
+@pytest.fixture(scope="module")
+def device():
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def attention_dropout(mock):
+    return 0.0 if mock else 0.1  # the mock's attention has none

@@ -1,0 +1,103 @@
+"""Whole jobs on the card, as a user runs them."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import ftnb
+
+KILLED_AFTER_A_CHECKPOINT = """
+import os, signal, ftnb
+
+def kill(event):
+    if (event["event"], event.get("step")) == ("step", 12):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+ftnb.train("run.yaml", listeners=[kill])
+"""
+
+
+def used_the_card(run):
+    return any(gpu["allocated"] for reading in run.metrics("memory") for gpu in reading["gpus"])
+
+
+def test_the_doctor_verifies_the_card(cli):
+    done = cli("doctor", "--verify", "--json", HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = {check["topic"]: check for check in json.loads(done.stdout)["checks"]}
+    assert {checks[topic]["status"] for topic in ("Gradients fp16 4bit", "Peak memory", "Save and resume")} == {"ok"}
+    assert "outside torch" in checks["Peak memory"]["text"]  # said only of a GPU
+
+
+def test_qlora_is_killed_resumed_evaluated_and_exported(settings, cli, mock, assert_same_run, capsys):
+    file = settings(
+        [{"prompt": f"Is {n} a number?", "response": "Yes."} for n in range(40)],
+        model={"quant": "4bit"},
+        lora={"dropout": 0.1},
+        train={"steps": 20, "lr": 1e-2},
+        run={"save_every": 10, "report_time": "10m"},
+    )
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_A_CHECKPOINT], capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    run = ftnb.Run("run")
+    assert run.status == "died"
+
+    resumed = cli("train", file)
+    assert resumed.returncode == 0, resumed.stderr
+    precision = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+    starts = [[start[key] for key in ("step", "quant", "precision", "path")] for start in run.metrics("start")]
+    assert starts == [[0, "4bit", precision, "tuned"], [10, "4bit", precision, "tuned"]]
+    assert used_the_card(run)
+    # A real card's kernels add in no fixed order.
+    assert_same_run(run, ftnb.train(file, run={"output": "unbroken", "report_time": 0}), 0 if mock else 1e-2)
+
+    report = (run.path / "report.html").read_text()
+    assert "a number?" in report and "No prompts were answered" not in report
+    found = run.evaluate()
+    assert found["after"]["loss"] == pytest.approx(run.metrics("eval")[-1]["loss"], rel=1e-2)
+    assert found["after"]["loss"] < found["before"]["loss"] / 2
+    assert run.chat("Is 77 a number?", max_new_tokens=8) == "Yes."
+
+    capsys.readouterr()
+    merged = run.export("merged")
+    assert "the same answer to 2 of 2" in capsys.readouterr().out
+    assert not hasattr(AutoModelForCausalLM.from_pretrained(merged).config, "quantization_config")
+
+
+def trained_by_trl(file):
+    run = ftnb.train(file, model={"quant": "4bit", "precision": "fp16"})
+    assert (run.status, run.metrics("start")[0]["precision"]) == ("finished", "fp16")
+    assert used_the_card(run)
+    assert all(weight.isfinite().all() for weight in load_file(run.result / "adapter_model.safetensors").values())
+    return run
+
+
+def test_dpo_in_fp16_comes_to_prefer_what_was_chosen(settings):
+    pairs = [{"prompt": f"Knock {n}", "chosen": "Who's there?", "rejected": "Go away."} for n in range(18)]
+    run = trained_by_trl(settings(pairs, objective="dpo", train={"steps": 6}))
+    first, *_, last = (step["loss"] for step in run.metrics())
+    assert first == pytest.approx(math.log(2), rel=1e-2)  # the model starts as its own reference
+    assert max(last, run.metrics("eval")[-1]["loss"]) < first / 2
+
+
+def letters(completions):
+    return [sum(map(str.islower, text)) / 6 for text in completions]
+
+
+def test_grpo_in_fp16_raises_a_reward(settings):
+    file = settings(
+        [{"prompt": f"Say {n}"} for n in range(9)],
+        objective="grpo",
+        data={"eval_size": 0},
+        train={"steps": 20, "lr": 1e-2, "batch_size": 2},
+        preference={"rewards": "test_jobs:letters", "generations": 8, "max_new_tokens": 6},
+    )
+    rewards = [step["reward"] for step in trained_by_trl(file).metrics()]
+    assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
