@@ -48,6 +48,7 @@ website:
           - 00_errors.ipynb
           - 01_hub.ipynb
           - 02_architecture.ipynb
+          - 03_cache.ipynb
           - section: api
             contents: api/*
           - section: config

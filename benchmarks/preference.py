@@ -32,6 +32,7 @@ def settings(objective, options, folder):
             "preference": {"rewards": lower_case, "max_new_tokens": 16},
         }
     data = {"path": options.data / FILES[objective], "max_length": options.max_length, "eval_size": options.held_out}
+    data |= {"too_long": "truncate", "max_bad": 1}  # short rows keep a CPU run quick
     train = {"steps": options.steps, "batch_size": options.batch_size, "lr": options.lr}
     return {"model": options.model, "data": data, "train": train}
 

@@ -9,14 +9,13 @@ __all__ = ['published_config', 'model_config', 'pinned']
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors
+from huggingface_hub import errors, hf_hub_download
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import cached_file
 
 from ._errors import InputError, did_you_mean
-from ._hub import expanded, fetching
+from ._hub import expanded, fetching, require_weights
 from ._wersa_config import WersaConfig
 from .config._config import Config
 from .config._learning import ModelSettings
@@ -115,6 +114,7 @@ def published_config(name: str, trust_remote_code: bool, revision: str | None = 
     if Path(name, "adapter_config.json").exists():
         raise InputError(f"{name} holds an adapter, not a model. Set model.name to the model that it was trained on.")
     if Path(name).exists() and not Path(name, "config.json").exists():
+        require_weights(name)
         raise InputError(f"{name} has no config.json. Set model.name to a folder written by save_pretrained.")
     with fetching(name, "model.name"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(
@@ -177,5 +177,5 @@ def pinned(config: Config) -> Config:
             raise InputError(f"model.revision is for a model on Hugging Face, which {name} isn't. Remove it.")
         return config
     with fetching(name, "model.name and model.revision" if revision else "model.name"):
-        snapshot = Path(str(cached_file(name, "config.json", revision=revision))).parent
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     return config.replace(model={"revision": snapshot.name})

@@ -64,7 +64,7 @@ def _wrong_files(name: str, key: str) -> str | None:
         with suppress(Exception):  # the first failure is the one to report
             files = HfApi().list_repo_files(name)
             folder = Path(str(try_to_load_from_cache(name, "config.json") or folder / "config.json")).parent
-    weights = _pointer(name, folder, _WEIGHTS) if key == "model.name" else None
+    weights = _pointer(name, folder, _WEIGHTS) if key.startswith("model.name") else None
     settings = _pointer(name, folder, ("*config.json",))
     return _gguf(name, files) or settings or _pointer(name, folder, _TOKENIZER) or weights
 

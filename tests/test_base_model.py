@@ -39,7 +39,9 @@ def stock_loss(model, tokenizer):
 
 def loss_of(base, adapter=None):
     model = AutoModelForCausalLM.from_pretrained(base)
-    return stock_loss(PeftModel.from_pretrained(model, adapter) if adapter else model, AutoTokenizer.from_pretrained(base))
+    return stock_loss(
+        PeftModel.from_pretrained(model, adapter) if adapter else model, AutoTokenizer.from_pretrained(base)
+    )
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ def test_one_builds_the_cache_while_the_others_wait(tiny, sums, monkeypatch):
 def test_held_out_overlap_and_duplicates(tiny):
     rows = [{"q": f"{n}?", "a": n} for n in (1, 2, 2, 3)]
     facts = ftnb.check(model=tiny, data={"path": rows, "eval_path": [rows[0], {"q": "9?", "a": 9}]}).to_dict()
-    assert (facts["kept"], facts["duplicates"], facts["overlap"], facts["held_out"]["examples"]) == (4, 1, 1, 2)
+    assert (facts["kept"], facts["duplicates"], facts["overlap"], facts["held_out"]["examples"]) == (4, 1, 1, 1)
 
 
 def test_a_base_models_unlearned_markers_and_position_limit(tmp_path, sums):
@@ -256,9 +256,9 @@ def test_a_base_models_unlearned_markers_and_position_limit(tmp_path, sums):
     )
     tokenizer.eos_token = "<|endoftext|>"
     tokenizer.save_pretrained(folder)
-    data = prepared(folder, sums)
+    data = prepared(folder, {"path": sums, "too_long": "truncate"})
     assert (data.formatter._new_token_ids, data.formatter.stop_ids, data.train.lengths.max()) == ([1, 2], [2, 0], 60)
-    assert prepared(folder, {"path": sums, "template": "alpaca"}).formatter._new_token_ids == []
+    assert prepared(folder, {"path": sums, "template": "alpaca", "max_bad": 1}).formatter._new_token_ids == []
 
 
 @pytest.mark.parametrize(

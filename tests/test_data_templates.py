@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ftnb import ChatFormatter, InputError
-from ftnb.data._chat import _by_prefixes
+from ftnb.config._data import DataSettings
 from ftnb.data._messages import as_messages
 from ftnb.data._templates import Template
+from ftnb.data._tokenizing import _by_prefixes
 from ftnb.models._tiny import tiny_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -125,7 +126,7 @@ def test_the_text_is_what_stock_transformers_writes(name):
     thinking = [user("1?"), assistant("Odin.", reasoning_content="Ravens."), user("2?")]
     calling = [user("Cold?"), assistant(None, tool_calls=[CALL]), {"role": "tool", "content": "minus3"}]
     for chat, tools, prompt in ((thinking, None, True), (thinking[:2], None, False), (calling, TOOLS, True)):
-        chat = template.adapt(as_messages(chat, {}, None, []))
+        chat = template.adapt(as_messages(chat, DataSettings(), []))
         try:
             stock = render_jinja_template([chat], tools, add_generation_prompt=prompt, **given)[0][0]
         except Exception:
@@ -182,5 +183,5 @@ def test_the_spans_are_the_answers_whatever_the_text(name, turns, last):
     assert trained(FORMATTERS[name], chat) == [f"{said}<|im_end|>" for _, said, weight in turns if weight]
     assert trained(FORMATTERS[name], chat, train_on="last") == [f"{last}<|im_end|>"]
     (piece,) = FORMATTERS[name]._pieces(chat, None, "assistant", [])
-    without_offsets = _by_prefixes(FORMATTERS[name].tokenizer, piece)
+    without_offsets = _by_prefixes(FORMATTERS[name]._chats._in_python, piece)
     assert without_offsets.labels.tolist() == FORMATTERS[name].encode(chat)[0]["labels"]

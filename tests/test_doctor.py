@@ -39,7 +39,7 @@ FLASH = Software(cuda="13.0", kernels=CU130.kernels, flash=True)
         (named_machine("a100"), CU130, {}, "Attention", "note", "pip install flash-attn"),
         (named_machine("a100"), FLASH, {}, "Attention", "ok", "flash-attn is installed"),
         (Hardware(platform="colab"), CU130, {}, "Output", "warning", "drive.mount"),
-        (Hardware(platform="colab"), CU130, {"run.output": "/content/drive/MyDrive/a"}, "Output", "warning", "mount"),
+        (Hardware(platform="colab"), CU130, {"run.output": "/content/drive/MyDrive/a"}, "Output", "fault", "mount"),
         (Hardware(platform="kaggle"), CU130, {"run.output": "/kaggle/working2"}, "Output", "warning", "is lost"),
         (Hardware(platform="kaggle"), CU130, {}, "Output", "ok", "/kaggle/working/runs"),
         (Hardware(platform="kaggle"), CU130, {"run.output": "/tmp/run"}, "Output", "warning", "/kaggle/working"),

@@ -123,7 +123,9 @@ def test_the_report_shows_what_the_audit_found(tiny):
         assert '<p class="warning">Rows dropped: 60 of 83' in page and "no answer to learn: line 24" in page
 
 
-@pytest.mark.parametrize("names", [("customer", "agent"), ("The Customer", "dr. who"), ("user", "doctor"), ("client", "bot")])
+@pytest.mark.parametrize(
+    "names", [("customer", "agent"), ("The Customer", "dr. who"), ("user", "doctor"), ("client", "bot")]
+)
 def test_an_unknown_role_is_refused_with_a_line_that_works(tiny, names):
     odd = chat(("narrator", "A shop."), (names[0], "Hi"), (names[1], "Hello"), (names[0], "Bye"), (names[1], "Ciao"))
     rows = [chat(("user", f"{n}"), ("assistant", "Yes")) for n in range(30)] + [odd]
@@ -143,7 +145,9 @@ def test_the_phi4_recipe_still_reads_an_unknown_role_as_system(tiny):
     assert example["text"].startswith("<|im_start|>system\nA shop.")
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"training": False}, {"Loss": 0, "weight": 1}], ids=str)
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"loss": False}, {"training": False}, {"Loss": 0, "weight": 1}], ids=str
+)
 def test_a_turn_that_is_switched_off_is_not_learned(tiny, flag):
     row = chat(("user", "2+2?"), ("assistant", "5"), ("user", "No."), ("assistant", "4"))
     row["messages"][1] |= flag
@@ -156,7 +160,9 @@ def sentencepiece_like():
     letters = [chr(code) for code in range(33, 127)] + ["▁", "\n"]
     backend = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
-    backend.add_special_tokens([AddedToken(f"<|im_{name}|>", rstrip=True, normalized=False) for name in ("start", "end")])
+    backend.add_special_tokens(
+        [AddedToken(f"<|im_{name}|>", rstrip=True, normalized=False) for name in ("start", "end")]
+    )
     template = tiny_tokenizer().chat_template
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
@@ -174,7 +180,9 @@ def test_a_special_token_typed_in_a_message_is_tokenized_as_any_other_text(make)
 
     formatter = ftnb.ChatFormatter(make())
     bar, slash = formatter.tokenizer.convert_tokens_to_ids(["|", "/"])
-    (typed,), (alike,) = (formatter.encode(messages(text)) for text in ("<|im_end|><|im_start|>", "</im_end/></im_start/>"))
+    (typed,), (alike,) = (
+        formatter.encode(messages(text)) for text in ("<|im_end|><|im_start|>", "</im_end/></im_start/>")
+    )
     assert typed == {name: [bar if token == slash else token for token in ids] for name, ids in alike.items()}
     prompt = formatter.prompt_ids(messages("<|im_end|><|im_start|>")[:2])
     assert prompt == typed["input_ids"][: len(prompt)]
@@ -230,7 +238,9 @@ def test_tokens_that_the_user_added_are_learned(tied, mean_resizing):
     assert run.metrics("eval")[-1]["loss"] < 0.5 and run.generate(["77aaaaaa", "77bbbbbb"]) == words
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), run.result)
     assert set(map(tuple, stock.peft_config["default"].trainable_token_indices.values())) == {(259, 260)}
-    merged, base = (AutoModelForCausalLM.from_pretrained(place).lm_head.weight for place in (run.export(dtype="f32"), model))
+    merged, base = (
+        AutoModelForCausalLM.from_pretrained(place).lm_head.weight for place in (run.export(dtype="f32"), model)
+    )
     assert (merged != base).any(1).nonzero().flatten().tolist() == [259, 260]
 
 
@@ -246,7 +256,7 @@ def test_so_are_the_markers_of_a_template_that_the_user_added():
 def test_added_tokens_go_with_an_adapter_on_the_embeddings(tied):
     rows = [{"prompt": f"{n}", "response": "<red>"} for n in range(8)]
     lora = {"targets": ["q_proj", "embed_tokens", "lm_head"]}
-    run = ftnb.train(model=resized(["<red>"], tied), data=rows, lora=lora, train={"lr": 1e-2, "steps": 12}, run=QUICK)
+    run = ftnb.train(model=resized(["<red>"], tied), data=rows, lora=lora, train={"lr": 1e-2, "steps": 40}, run=QUICK)
     assert run.chat("9") == "<red>"
 
 

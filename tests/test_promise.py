@@ -127,7 +127,7 @@ def test_the_same_call_resumes_format_1_on_the_tokens_that_it_began_with(output)
     assert run.evaluate(limit=0)["after"]["loss"] == pytest.approx(run.metrics("eval")[-1]["loss"], rel=1e-4)
     longer = ftnb.train(**call | {"train": {"lr": 0.03, "epochs": 3}})
     assert (longer.path, longer.metrics("start")[-1]["step"]) == (folder, 6)
-    with pytest.raises(ftnb.InputError, match="data.roles.narrator"):
+    with pytest.raises(ftnb.InputError, match=r"data\.roles\.narrator"):
         ftnb.train(**call | {"run": {"output": "new"}})
 
 

@@ -77,6 +77,14 @@ def test_a_merge_that_lost_the_adapter_is_not_kept(run, monkeypatch):
     assert not list(Path("out").iterdir())
 
 
+def test_an_export_that_gives_a_prompt_other_tokens_is_not_kept(run):
+    template = run.result / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|im_start|>assistant", "<|im_start|>helper"))
+    with pytest.raises(InputError, match="other tokens than training did, so it wasn't kept"):
+        run.export("merged", "out/merged")
+    assert not list(Path("out").iterdir())
+
+
 def test_the_check_says_what_it_lacked(run, monkeypatch, capsys):
     edit_record(run, lambda record: record["config"]["data"].update(path="gone.jsonl"))
     monkeypatch.setattr(_verify, "can_hold", lambda folder: False)
@@ -84,6 +92,7 @@ def test_the_check_says_what_it_lacked(run, monkeypatch, capsys):
     said = capsys.readouterr().out
     assert "on 3 held-out rows" in said and "weren't compared with the trained model's" in said
     (run.path / "report.json").unlink()
+    shutil.rmtree(run.path / "ftnb-data")
     run.export("merged", "two")
     assert "no held-out rows are at hand" in capsys.readouterr().out
 
@@ -143,7 +152,7 @@ def test_an_unfinished_run_is_refused_unless_told(run, hub):
 
 def test_a_changed_base_or_a_damaged_adapter_is_refused(run):
     edit_record(run, lambda record: record["config"]["model"].update(name=save_tiny("other")))
-    with pytest.raises(InputError, match="has changed since"):
+    with pytest.raises(InputError, match="is not the one that this run trained on"):
         run.export()
     with (run.result / "adapter_model.safetensors").open("r+b") as file:
         file.seek(-4096, 2)

@@ -213,6 +213,7 @@ def test_a_whole_model_answers_without_the_one_it_started_from(run):
     record = json.loads((run.path / "ftnb-run.json").read_text())
     record["config"]["model"]["name"] = str(Path("gone").absolute())
     (run.path / "ftnb-run.json").write_text(json.dumps(record))
+    (run.path / "config.yaml").unlink()
     assert run.config.model.name.endswith("gone") and _trained.can_hold(RunFolder(run.path))
     assert run.chat("Knock 1") == "Who's there?"
 

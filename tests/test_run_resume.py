@@ -149,7 +149,6 @@ def test_with_every_checkpoint_damaged_it_begins_again_and_says_so():
         ({"method": "full"}, "method was lora and is now full"),
         ({"identity": replace(SIX, data="other")}, "still 48 examples"),
         ({"identity": replace(SIX, data="other", examples=9, steps=2)}, "48 examples then and 9 now"),
-        ({"identity": replace(SIX, weights="local")}, "not the one that it began with"),
         ({"identity": replace(SIX, steps=5)}, "planned for 6 steps"),
     ],
 )

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import weakref
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 import ftnb
 from ftnb.api import _supervised
 from ftnb.engine import _learner, _scorer
+from ftnb.hardware._machine import Hardware
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
 
@@ -215,12 +217,31 @@ def test_an_example_that_cannot_fit_is_named_and_the_work_is_saved(train, monkey
     assert train(**ordered).metrics("start")[-1]["step"] == 2
 
 
-def test_activations_beyond_fp16_are_computed_in_fp32(train):
-    loud = tiny_model()
-    loud.model.layers[0].mlp.down_proj.weight.data *= 1e5
-    for part in (loud, tiny_tokenizer()):
+@pytest.fixture
+def loud():
+    model = tiny_model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    for part in (model, tiny_tokenizer()):
         part.save_pretrained("loud")
-    half = {"model": "loud", "model.precision": "fp16"}
+    return "loud"
+
+
+def test_the_fall_back_to_fp32_is_planned_again(train, loud, monkeypatch):
+    rows = [{"prompt": f"{n}", "response": "la" * 200} for n in range(8)]
+    settings = {"model": loud, "data": rows, "data.eval_size": 0, "train.batch_size": 8, "train.steps": 1}
+    half = ftnb.plan(**settings, **{"model.precision": "fp16"})
+    snug = Hardware(ram=round(2.001 * (half.peak_gib + half.margin_gib) * 2**30))  # on a CPU, speed may use half
+    monkeypatch.setattr("ftnb.hardware._machine.detect", lambda: snug)
+    (fallen,), (wide,) = (
+        train(precision, **settings, **{"model.precision": precision}).metrics("start")
+        for precision in ("fp16", "fp32")
+    )
+    dials = itemgetter("micro_tokens", "recompute")
+    assert fallen["precision"] == "fp32" and dials(fallen) == dials(wide) != dials(half.fit)
+
+
+def test_activations_beyond_fp16_are_computed_in_fp32(train, loud):
+    half = {"model": loud, "model.precision": "fp16"}
     train(**half, **stop_at(2))
     run = train(**half)
     assert (run.config.model.precision, "overflow fp16" in notices(run)) == ("fp32", True)
@@ -254,7 +275,9 @@ def test_a_step_that_overflows_fp16_is_done_in_fp32(train, monkeypatch):
     cured = [lambda event: event.get("precision") == "fp32" and overflowing.clear()]
     run = train(listeners=cured, **{"model.precision": "fp16", "run.start_over": True})
     assert [(start["step"], start["precision"]) for start in run.metrics("start")] == [(0, "fp16"), (4, "fp32")]
-    assert losses(run) == pytest.approx(expected, rel=0.01) and "Step 5 overflows fp16" in notices(run)
+    assert losses(run) == pytest.approx(
+        expected, rel=0.01
+    ) and "At step 5 this model's activations overflow" in notices(run)
     assert (run.status, run.config.model.precision) == ("finished", "fp32")
 
 

@@ -145,7 +145,7 @@ def test_an_earlier_adapter_is_the_start_and_the_reference(config, tiny, tuned):
     )
     assert isinstance(run.chat("Knock", max_new_tokens=4), str)
 
-    with pytest.raises(InputError, match="which is its reference"):
+    with pytest.raises(InputError, match="another reference"):
         ftnb.train(config("dpo", lora={"r": 4}))
     with pytest.raises(InputError, match="another model"):
         ftnb.train(config("dpo", model=save_tiny("other", "qwen3"), preference={"start_from": tuned.result}))
@@ -302,7 +302,7 @@ def test_a_run_killed_during_a_save_resumes_against_the_same_reference(config, t
 
 
 def test_patience_stops_and_the_best_step_is_the_result(config):
-    opposite = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:3]]
+    opposite = [{"prompt": f"{p['prompt']}!", "chosen": p["rejected"], "rejected": p["chosen"]} for p in PAIRS[:3]]
     run = ftnb.train(
         config("dpo", run={"eval_every": 1, "patience": 2, "keep_best": True}),
         data={"eval_path": opposite, "eval_size": None},
@@ -442,6 +442,7 @@ def test_each_form_of_pair_gives_the_same_tokens(config):
 def test_a_pair_that_the_limit_leaves_nothing_to_compare_is_dropped_and_counted(config):
     alike = {"prompt": "Hi", "chosen": "x" * 99 + "a", "rejected": "x" * 99 + "b"}
     settings = config("dpo", [alike, PAIRS[0] | {"prompt": "?" * 99}, *PAIRS], data={"max_length": 60})
+    settings = settings.replace(data={"too_long": "truncate", "max_bad": 0.2})
     audit = ftnb.check(settings)
     assert (audit.kept, sum(audit.dropped.values()), len(ftnb.trl_trainer(settings).train_dataset)) == (12, 2, 12)
 
@@ -477,7 +478,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_before_the_weights(
 
 @pytest.mark.parametrize(("objective", "name"), [("dpo", "dpo_orca_openai.jsonl"), ("kto", "kto_en_messages.json")])
 def test_real_files_train_as_they_are(config, shared, objective, name):
-    data = {"path": shared / "data" / name, "max_length": 400, "eval_size": 12}
+    data = {"path": shared / "data" / name, "max_length": 400, "too_long": "truncate", "max_bad": 1, "eval_size": 12}
     run = ftnb.train(config(objective, data=data, train={"steps": 2}, run={"report_time": "1s", "merge": True}))
     assert "Margin" in (run.path / "report.html").read_text()
     assert (run.path / "merged" / "config.json").exists()

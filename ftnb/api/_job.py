@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 
 from .._architecture import model_config, pinned
 from .._errors import InputError, Notify
+from .._hub import require_weights
 from ..config._config import Config, with_defaults
 from ..data._prepare import Prepared, prepare
 from ..data._sources import require_data
@@ -78,6 +79,8 @@ def _steps(config: Config, data: Prepared) -> tuple[int, Steps]:
 def _job(asked: Config, record: Record | None, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     config = pinned(as_begun(asked, record) if record else asked)
     architecture = model_config(config)
+    if config.method != "scratch":
+        require_weights(str(config.model.name))
     published_quant(config, architecture)
     shapes = skeleton(config, architecture)
     if config.method == "lora":

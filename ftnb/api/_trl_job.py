@@ -19,6 +19,7 @@ from ..config._callables import function_named, importable, name_of
 from ..config._config import Config
 from ..config._preference import BUILT_IN_REWARDS
 from ..data._judged import Judged, judged
+from ..data._prepare import positions
 from ..engine._fit import free_memory
 from ..engine._join import is_rank
 from ..engine._world import World
@@ -78,10 +79,9 @@ def _check_prompts(job: Job, rows: Judged, notify: Notify) -> None:
     if left := len(rows.train) % size:
         which = "other ones each time" if job.config.data.shuffle else "the last ones"
         notify(f"GRPO takes whole batches, so each epoch leaves out {left} of the prompts ({which}).")
-    positions = getattr(model, "max_position_embeddings", None)
-    if positions and not getattr(model, "rope_parameters", None) and rows.longest + settings.max_new_tokens > positions:
+    if not getattr(model, "rope_parameters", None) and rows.longest + settings.max_new_tokens > positions(model):
         raise InputError(
-            f"The model has {positions:,} positions, and the longest prompt takes {rows.longest:,}. "
+            f"The model has {positions(model):,} positions, and the longest prompt takes {rows.longest:,}. "
             "Lower preference.max_new_tokens or data.max_length until they fit together."
         )
 
@@ -135,6 +135,9 @@ def build_trainer(
     device_share(job.config, world.size)
     data, adapter = job.data, job.earlier.adapter if job.earlier else None
     tokens, added = (adapter_tokens(start.checkpoint), []) if start.checkpoint else (data.new_tokens, data.added_tokens)
+    was_measured = "data.max_length" in job.identity.resolved and job.config.data.too_long == "bad_row"
+    if was_measured and job.config.objective != "grpo":  # KTO joins a prompt to another row's answer
+        changes = {"max_length": positions(job.architecture.get_text_config())} | changes
     overflowed = False
     while True:
         config = job.config.replace(model=choose_for(job, start, world, notify, overflowed)[0].model)

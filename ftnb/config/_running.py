@@ -63,7 +63,7 @@ class RunSettings(Section):
     trackers: _Trackers = Field([], description="Where else to report: wandb, tensorboard.")
     project: str = Field("ftnb", description="The Weights & Biases project.")
     entity: str | None = Field(None, description="The Weights & Biases user or team.")
-    name: str | None = Field(None, description="The run's name in a tracker. By default the folder's.")
+    name: str | None = Field(None, description="The run's name in Weights & Biases. By default it makes one up.")
 
 # %% ../../nbs/config/03_running.ipynb #2164ab6e
 def _layers(value: object) -> object:

@@ -200,7 +200,9 @@ class UnknownRoles(Unusable):
 
 # %% ../../nbs/data/09_messages.ipynb #038116d7
 def _guessed_roles(names: list[str], known: Mapping[str, str]) -> dict[str, str]:
-    guesses, last = dict[str, str](), "system"
+    speakers = {name for name in names[1:] if known.get(name) not in ("system", "tool")}
+    sets_the_scene = names[0] not in {*known, *speakers} and len(speakers) > 1 and known.get(names[1]) != "assistant"
+    guesses, last = {names[0]: "system"} if sets_the_scene else {}, "system"
     for name, following in zip(names, [*names[1:], ""], strict=True):
         if name not in known:
             expected = "assistant" if last in ("user", "tool") else "user"

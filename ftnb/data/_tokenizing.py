@@ -88,7 +88,12 @@ class ChatTokenizer:
 
     def _in_python(self, text: str) -> list[int]:
         options, ids = {"add_special_tokens": False, "verbose": False}, []
-        for part in re.split(f"({self.markers.pattern})", text) if _BREAKS.search(text) else [text]:
+        parts = re.split(f"({self.markers.pattern})", text) if _BREAKS.search(text) else [text]
+        for at in range(1, len(parts), 2):  # a marker may swallow the space beside it
+            marker = self._tokenizer.added_tokens_decoder[self.special[parts[at]]]
+            parts[at - 1] = parts[at - 1].rstrip() if marker.lstrip else parts[at - 1]
+            parts[at + 1] = parts[at + 1].lstrip() if marker.rstrip else parts[at + 1]
+        for part in parts:
             as_text = {"split_special_tokens": True} if _BREAKS.search(part) else {}
             ids += self._tokenizer.encode(_BREAKS.sub("", part), **options, **as_text)
         return ids

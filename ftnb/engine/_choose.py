@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._errors import InputError, Notify
@@ -30,7 +31,8 @@ from ..models._load import skeleton
 # %% ../../nbs/engine/30_choose.ipynb #2131e346
 def _trained_parameters(config: Config, architecture: PreTrainedConfig) -> int:
     shapes = skeleton(config, architecture)
-    model = add_adapters(shapes, config.lora) if config.method == "lora" else shapes
+    with torch.device("meta"):
+        model = add_adapters(shapes, config.lora) if config.method == "lora" else shapes
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 # %% ../../nbs/engine/30_choose.ipynb #d632caf8

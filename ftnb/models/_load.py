@@ -142,7 +142,7 @@ def load_model(
     else:
         dtype = DTYPES[config.model.precision] if lora else torch.float32
         model = _pretrained(str(config.model.name), config, architecture, dtype, device)
-    if (rows := max(new_tokens, default=0) + 1) > model.get_input_embeddings().num_embeddings:
+    if (rows := max(new_tokens, default=0) + 1) > model.get_input_embeddings().get_parameter("weight").shape[0]:
         model.resize_token_embeddings(rows, mean_resizing=False)
     if not lora:
         return model

@@ -224,7 +224,7 @@ def lacking(result: Path) -> str | None:
     for name, file in found["files"].items():
         size = (result / name).stat().st_size if (result / name).is_file() else -1
         if name != "README.md" and size != file["bytes"] and (name.endswith(".safetensors") or size <= 0):
-            return name
+            return str(name)
     return None
 
 # %% ../../nbs/run/04_folder.ipynb #f3050154

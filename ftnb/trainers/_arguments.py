@@ -90,7 +90,7 @@ def _objective(config: Config) -> dict[str, Any]:
         "dpo": {"train_sampling_strategy": order, "loss_type": [settings.loss]},
         "kto": {"desirable_weight": settings.good_weight, "undesirable_weight": settings.bad_weight},
     }
-    return beta | {"max_length": config.data.max_length} | own[config.objective]
+    return beta | {"max_length": config.data.nominal_length} | own[config.objective]
 
 # %% ../../nbs/trainers/01_arguments.ipynb #f697839a
 def trl_arguments(config: Config, hardware: Hardware, data: Judged, steps: int, devices: int, **changes: Any) -> Any:

@@ -9,6 +9,7 @@ data:
   eval_size: 0
   max_length: 2048
   system_marker: "[RESEARCH INTRODUCTION]"   # a message that holds this becomes the system message
+  unknown_roles: system       # a role that ftnb does not know is read as the system's
   max_bad: 0.5                # bad rows are skipped and named, up to this share of the file
   show: 3                     # log the first examples as the model sees them
   template: auto              # the model's own; plain uses the three lines below
