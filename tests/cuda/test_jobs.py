@@ -96,7 +96,7 @@ def test_grpo_in_fp16_raises_a_reward(settings):
         [{"prompt": f"Say {n}"} for n in range(9)],
         objective="grpo",
         data={"eval_size": 0},
-        train={"steps": 20, "lr": 1e-2, "batch_size": 2},
+        train={"steps": 40, "lr": 1e-2, "batch_size": 4},
         preference={"rewards": "test_jobs:letters", "generations": 8, "max_new_tokens": 6},
     )
     rewards = [step["reward"] for step in trained_by_trl(file).metrics()]
