@@ -46,29 +46,45 @@ website:
       - section: Source
         contents:
           - 00_errors.ipynb
-          - 01_hub.ipynb
-          - 02_architecture.ipynb
+          - 01_display.ipynb
+          - 02_hub.ipynb
           - 03_cache.ipynb
           - section: api
             contents: api/*
+          - section: launch
+            contents: launch/*
+          - section: training
+            contents: training/*
+          - section: objectives
+            contents: objectives/*
+          - section: scoring
+            contents: scoring/*
+          - section: kernels
+            contents: kernels/*
+          - section: models
+            contents: models/**/*.ipynb
+          - section: data
+            contents: data/**/*.ipynb
           - section: config
             contents: config/*
           - section: hardware
             contents: hardware/*
-          - section: data
-            contents: data/*
-          - section: models
-            contents: models/*
           - section: run
             contents: run/*
-          - section: engine
-            contents: engine/*
+          - section: inference
+            contents: inference/*
+          - section: distributed
+            contents: distributed/*
+          - section: planner
+            contents: planner/*
           - section: monitor
             contents: monitor/*
-          - section: trainers
-            contents: trainers/*
-          - section: results
-            contents: results/*
+          - section: evaluation
+            contents: evaluation/*
+          - section: export
+            contents: export/*
+          - section: integrations
+            contents: integrations/*
           - section: cli
             contents: cli/*
           - section: ui

@@ -1,25 +1,29 @@
 """ftnb and its peers, each training the same adapter on the same tokens, and reporting after every step."""
 
 import io
+import os
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
-from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import ftnb
-from ftnb.data._prepare import prepare
+from ftnb.data.shapes._rows import read_rows
+from ftnb.evaluation._held_out import config_data
 from ftnb.hardware._machine import choose_precision, detect
-from ftnb.models._load import DTYPES
+from ftnb.models._spec import DTYPES
 
 MODEL, RATE, SEED = "HuggingFaceTB/SmolLM2-135M-Instruct", 2e-4, 42
+NEW_TOKENS = 128  # in a sampled answer
 DATA = Path(__file__).parents[2] / "shared" / "data"
 WORKLOADS = [DATA / name for name in ("gsm8k_train.jsonl", "short_answers.csv", "policy_chats.jsonl")]
 
@@ -30,6 +34,7 @@ class Contender:
     micro_batch: int | None = None  # examples; for ftnb, tokens
     padding_free: bool = False
     recompute: bool | None = None  # None is the tool's default
+    share_prefix: bool = True
 
     def __str__(self) -> str:
         if self.micro_batch is None:
@@ -40,8 +45,26 @@ class Contender:
 def rows_of(path: Path, count: int) -> list[dict]:
     """The first examples of a file as ids and labels, so that every contender trains the same tokens."""
     config = ftnb.Config(model=MODEL, data={"path": path, "limit": count * 2, "eval_size": 0, "max_length": 4096})
-    examples = prepare(config, lambda _: None).train
-    return [{"input_ids": examples[i].ids.tolist(), "labels": examples[i].labels.tolist()} for i in range(count)]
+    examples = [one for group in config_data(config, lambda _: None).train for one in group.sequences]
+    return [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in examples[:count]]
+
+
+def preference_rows(objective: str, count: int) -> list[dict]:
+    """The first pairs or prompts, as messages. ftnb and TRL make the same tokens of them."""
+    path = DATA / {"dpo": "dpo_orca_openai.jsonl", "grpo": "gsm8k_train.jsonl"}[objective]
+    rows = islice(read_rows(ftnb.Config(data=path).data), count)
+    if objective == "grpo":
+        return [{"prompt": row.messages[:-1]} for row in rows]
+    return [{"prompt": row.prompt, "chosen": row.chosen, "rejected": row.rejected} for row in rows]
+
+
+def objective_of(rows: list[dict]) -> str:
+    return "sft" if "input_ids" in rows[0] else "dpo" if "chosen" in rows[0] else "grpo"
+
+
+def reward(completion_ids, **_):
+    """It all but never ties, so ftnb skips no prompt."""
+    return [sum(ids) % 1000 / 1000 for ids in completion_ids]
 
 
 def tokens(rows: list[dict]) -> int:
@@ -49,16 +72,26 @@ def tokens(rows: list[dict]) -> int:
 
 
 def warm_up_rows(rows: list[dict]) -> list[dict]:
-    return [{"input_ids": row["input_ids"][-32:], "labels": row["input_ids"][-32:]} for row in rows]
+    if objective_of(rows) == "sft":
+        return [{"input_ids": row["input_ids"][-32:], "labels": row["input_ids"][-32:]} for row in rows]
+    short = {"prompt": ("user", "Say hi."), "chosen": ("assistant", "Hi."), "rejected": ("assistant", "No.")}
+    return [{key: [{"role": short[key][0], "content": short[key][1]}] for key in row} for row in rows]
 
 
 def _ftnb(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, place: str) -> None:
     recompute = {None: "auto", True: "all", False: 0}[contender.recompute]
     ftnb.train(
+        objective=(objective := objective_of(rows)),
+        preference={"rewards": reward, "max_new_tokens": NEW_TOKENS} if objective == "grpo" else {},
         model={"name": MODEL, "quant": quant},
         data={"path": rows, "shuffle": False, "eval_size": 0, "max_length": 4096},
         train={"batch_size": batch, "lr": RATE, "schedule": "constant", "warmup": 0, "seed": SEED},
-        fit={"devices": 1, "micro_tokens": contender.micro_batch, "recompute": recompute},
+        fit={
+            "devices": 1,
+            "micro_tokens": contender.micro_batch,
+            "recompute": recompute,
+            "share_prefix": contender.share_prefix,
+        },
         run={"output": place, "report_time": 0},
         listeners=[lambda event: event["event"] == "step" and after_step(event["loss"])],
     )
@@ -79,17 +112,25 @@ def _trl(contender: Contender, rows: list[dict], batch: int, quant: str, after_s
             if "loss" in logs:
                 after_step(logs["loss"])
 
-    precision, micro_batch = choose_precision("auto", detect())[0], contender.micro_batch or batch
-    settings = SFTConfig(
+    precision, objective = choose_precision("auto", detect())[0], objective_of(rows)
+    batch *= 8 if objective == "grpo" else 1  # answers to each prompt
+    micro_batch, ordered = (
+        contender.micro_batch or min(batch, 8),
+        {"train_sampling_strategy": "sequential", "max_length": None},
+    )
+    own = {
+        "sft": ordered | {"padding_free": contender.padding_free},
+        "dpo": ordered,
+        "grpo": {"max_completion_length": NEW_TOKENS, "shuffle_dataset": False},
+    }
+    settings = getattr(trl, f"{objective.upper()}Config")(
         place,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=batch // micro_batch,
-        padding_free=contender.padding_free,
+        **own[objective],
         **({} if contender.recompute is None else {"gradient_checkpointing": contender.recompute}),
         learning_rate=RATE,
         lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
-        max_length=None,
         bf16=precision == "bf16",
         fp16=precision == "fp16",
         use_cpu=not torch.cuda.is_available(),
@@ -99,8 +140,9 @@ def _trl(contender: Contender, rows: list[dict], batch: int, quant: str, after_s
     )
     settings._n_gpu = min(settings.n_gpu, 1)  # or a second GPU doubles the batch
     model, tokenizer = _peer_model(quant, DTYPES[precision]), AutoTokenizer.from_pretrained(MODEL)
-    data = Dataset.from_list(rows)
-    SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[Report()]).train()
+    given = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer, "callbacks": [Report()]}
+    given |= {"reward_funcs": reward} if objective == "grpo" else {}
+    getattr(trl, f"{objective.upper()}Trainer")(model, args=settings, **given).train()
 
 
 def _by_hand(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, _: str) -> None:
@@ -134,5 +176,6 @@ def _by_hand(contender: Contender, rows: list[dict], batch: int, quant: str, aft
 def train(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable[[float], None]) -> None:
     """Trains on `rows`, `batch` at a step, and calls `after_step` with each step's loss."""
     tool = {"ftnb": _ftnb, "TRL": _trl, "transformers + peft": _by_hand}[contender.tool]
+    os.environ["CI"] = "1"  # or TRL reports to the hub
     with tempfile.TemporaryDirectory() as place, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         tool(contender, rows, batch, quant, after_step, place)

@@ -14,16 +14,16 @@ from unittest.mock import patch
 import torch
 from contenders import WORKLOADS, Contender, rows_of, train, warm_up_rows
 
-from ftnb.engine import _setup
-from ftnb.engine._meter import Meter
-from ftnb.engine._scorer import Route, Scorer
+from ftnb.planner._memory_tracker import MemoryTracker
+from ftnb.scoring._log_probs import KernelConfig
+from ftnb.training import _setup
 
 aten = torch.ops.aten
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class Counter(Meter):
+class Counter(MemoryTracker):
     def __init__(self) -> None:
         super().__init__(
             thing
@@ -75,16 +75,12 @@ def count(contender: Contender, rows: list[dict], gpu: bool = True) -> Counter:
     try:
         with (
             patch("trl.trainer.utils._use_triton", lambda device: True),
-            patch.object(_setup, "best_route", lambda *_: Route(gpu=gpu)),
+            patch.object(_setup, "best_kernels", lambda *_: KernelConfig(gpu=gpu)),
         ):
             train(contender, warm_up_rows(rows) + rows, len(rows), "none", after_step)
     except Counted:
         return counters[0]
     raise RuntimeError(f"{contender} took no step")
-
-
-def unshared(scorer, examples, budget, _share_prefix, split=Scorer.split):
-    return split(scorer, examples, budget, share_prefix=False)
 
 
 def compare(rows: list[dict]) -> None:
@@ -96,14 +92,15 @@ def compare(rows: list[dict]) -> None:
     size = next((size for size in (8, 4, 2) if size * longest <= 4096), 1)
     for recompute in (False, True):
         theirs = count(Contender("TRL", size, padding_free=size > 1, recompute=recompute), rows)
-        with patch.object(Scorer, "split", unshared):
-            same = count(Contender("ftnb", theirs.positions, recompute=recompute), rows)
+        same = count(Contender("ftnb", theirs.positions, recompute=recompute, share_prefix=False), rows)
         peaks = ", ".join(
             f"{name} {each.peak / 2**20:,.0f} ({each.resting / 2**20:,.0f} at rest) at {each.positions:,} tokens"
             for name, each in (("TRL", theirs), ("ftnb", same))
         )
         print(f"  peak MiB, recomputing {'all' if recompute else 'nothing'}: {peaks}: {same.peak / theirs.peak:.0%}")
     peer, on_cpu = count(Contender("transformers + peft", size, recompute=False), rows), count(roomy, rows, gpu=False)
+    alone = count(Contender("transformers + peft", 1, recompute=False), rows)
+    print(f"  TFLOP: transformers + peft, unpadded, {alone.flops / 1e12:.2f}: {alone.flops / ours.flops:.2f}× ftnb's")
     calls = f"ftnb {ours.calls:,} ({on_cpu.calls:,} with its CPU kernels)"
     print(f"  operator calls: transformers + peft at micro-batch {size} {peer.calls:,}, {calls}", flush=True)
 

@@ -43,10 +43,10 @@ def with_ftnb(path, cache):
     from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
     from ftnb import Config
-    from ftnb.data._prepare import prepare
+    from ftnb.evaluation._held_out import config_data
 
     before, start = peak_mb(), time.perf_counter()
-    prepare(Config(model=MODEL, data={"path": path, "cache_dir": cache}), lambda notice: None)
+    config_data(Config(model=MODEL, data={"path": path, "cache_dir": cache}), lambda notice: None)
     return time.perf_counter() - start, peak_mb() - before
 
 
@@ -57,7 +57,7 @@ def with_trl(path, cache):
     from trl import SFTConfig, SFTTrainer
 
     from ftnb.config._data import DataSettings
-    from ftnb.data._rows import read_rows
+    from ftnb.data.shapes._rows import read_rows
     from ftnb.models._tiny import tiny_model
 
     datasets.disable_progress_bars()

@@ -14,11 +14,18 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import ftnb
-from ftnb.results._cases import cases_in, held_out_data, other_data
-from ftnb.results._engines import CantRun, Heard, Trial, in_llama_cpp, in_ollama, in_transformers
-from ftnb.results._evaluate import allowance
-from ftnb.results._generate import Reply, replies
-from ftnb.results._trained import forget_models, trained_model
+from ftnb.evaluation._evaluate import answer_limit
+from ftnb.evaluation._held_out import held_out_in, own_held_out
+from ftnb.export._backends import (
+    BackendReply,
+    BackendUnavailable,
+    CheckPrompts,
+    in_llama_cpp,
+    in_ollama,
+    in_transformers,
+)
+from ftnb.inference._generate import Reply, replies
+from ftnb.inference._saved import forget_models, trained_model
 from ftnb.run._folder import RunFolder
 
 EXPORTS = {
@@ -46,11 +53,13 @@ def main():
     parser.add_argument("--data", help="rows to score, in place of the run's held-out ones")
     options = parser.parse_args()
     run, folder = ftnb.Run(options.run), RunFolder(options.run)
-    data = other_data(run.config, options.data, print)[0] if options.data else held_out_data(folder)
-    cases, (model, formatter) = cases_in(data, options.rows), trained_model(folder)
-    trial = Trial(cases, allowance(cases, formatter, most=96), seconds=math.inf)
+    data = (
+        held_out_in(folder, options.data, options.rows, print) if options.data else own_held_out(folder, options.rows)
+    )
+    cases, (model, formatter) = data.cases, trained_model(folder)
+    trial = CheckPrompts(cases, answer_limit(cases, formatter, most=96), seconds=math.inf)
     own = replies(model, [case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
-    heard = [Heard(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
+    heard = [BackendReply(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
     print(f"{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}")
     print(score("as trained", cases, heard, formatter.tokenizer), flush=True)
     del model
@@ -61,7 +70,7 @@ def main():
                 with redirect_stdout(io.StringIO()):
                     made = run.export(to, Path(scratch, "export"), check=False, **settings)
                 print(score(name, cases, engine(made, trial), formatter.tokenizer), flush=True)
-            except (CantRun, ftnb.InputError) as error:
+            except (BackendUnavailable, ftnb.InputError) as error:
                 print(f"{name:<18} not run: {error}", flush=True)
 
 

@@ -15,8 +15,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import ftnb
-from ftnb.data._prepare import prepare
-from ftnb.models._load import DTYPES
+from ftnb.evaluation._held_out import config_data
+from ftnb.models._spec import DTYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,7 +34,7 @@ with tempfile.TemporaryDirectory() as place:
         data={"path": options.train, "limit": options.rows, "eval_path": test},
         run={"output": place, "report_time": 0},
     )
-    dtype, held_out = DTYPES[run.config.model.precision], prepare(run.config, print).held_out
+    dtype, held_out = DTYPES[run.config.model.precision], config_data(run.config, print).held_out
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     base = AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=dtype, quantization_config=BitsAndBytesConfig(load_in_4bit=True, **nf4)
@@ -43,7 +43,10 @@ with tempfile.TemporaryDirectory() as place:
     model, total = PeftModel.from_pretrained(base, run.result).train(), 0.0
     with torch.no_grad():
         for index in range(len(held_out)):
-            ids, labels = (torch.tensor([part.tolist()], device=base.device) for part in vars(held_out[index]).values())
+            ids, labels = (
+                torch.tensor([part.tolist()], device=base.device)
+                for part in vars(held_out[index].sequences[0]).values()
+            )
             total += model(input_ids=ids, labels=labels).loss.item() * int(held_out.trained[index])
     before, *_, after = (event["loss"] for event in run.metrics("eval"))
     print(f"Test loss {before:.4f} before and {after:.4f} after; stock peft gives {total / held_out.trained.sum():.4f}")

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import ftnb
-import ftnb.api._launch  # imported once here, so that each forked launch starts at once
+import ftnb.launch._launch  # imported once here, so that each forked launch starts at once
 from ftnb.models._tiny import save_tiny
 
 ROWS = [{"prompt": f"Count to {n}.", "response": " ".join(map(str, range(n)))} for n in range(2, 24)]

@@ -21,10 +21,10 @@ import torch
 from transformers import GenerationConfig, LlamaConfig
 
 from ftnb import Config
+from ftnb.export._merge import merge, write_merged
+from ftnb.export._tensors import LazyTensor, write_tensors
 from ftnb.models._adapters import add_adapters
-from ftnb.models._load import skeleton
-from ftnb.results._merge import merge, write_merged
-from ftnb.results._stored import Lazy, write_tensors
+from ftnb.models._spec import ModelSpec, meta_model, model_spec
 
 
 def shape(width, layers):
@@ -38,11 +38,11 @@ def noise(tensor, dtype):
     def load():  # 256 random rows over and over, since drawing them all takes long
         return torch.empty(256, *tensor.shape[1:], dtype=dtype).uniform_(-0.03, 0.03)[torch.arange(len(tensor)) % 256]
 
-    return Lazy(tuple(tensor.shape), dtype, load)
+    return LazyTensor(tuple(tensor.shape), dtype, load)
 
 
 def prepare(config, architecture, adapter):
-    base, model = Path(config.model.name), skeleton(config, architecture)
+    base, model = Path(config.model.name), meta_model(ModelSpec("llama", architecture))
     architecture.save_pretrained(base)
     write_tensors(base, {name: noise(t, torch.bfloat16) for name, t in model.state_dict().items()}, 2 * 10**9)
     adapted = add_adapters(model, config.lora)
@@ -57,7 +57,7 @@ def prepare(config, architecture, adapter):
 def measure(config, adapter, out):
     before, began = psutil.Process().memory_info().rss, time.perf_counter()
     out.mkdir()
-    write_merged(merge(config, adapter), out, torch.bfloat16)
+    write_merged(merge(model_spec(config.model, "lora", config.lora), adapter), out, torch.bfloat16)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return peak - before, time.perf_counter() - began
 

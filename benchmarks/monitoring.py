@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from ftnb import Config
-from ftnb.monitor._board import board_html
-from ftnb.monitor._dashboard import Follower
+from ftnb.monitor._dashboard import RunFollower
+from ftnb.monitor._dashboard_view import board_html
 from ftnb.monitor._plots import plot_curves
 from ftnb.monitor._reporting import reporting
 from ftnb.run._folder import RunFolder
@@ -56,7 +56,7 @@ def main() -> None:
         reader = folder.follow()
         print(f"reading the log: {timed(reader.read):.2f} s; looking again: {timed(reader.read) * 1e3:.2f} ms")
         print(f"plotting: {timed(lambda: plot_curves(reader.events).savefig(io.BytesIO())):.2f} s")
-        follower = Follower(folder)
+        follower = RunFollower(folder)
         print(f"dashboard: opening {timed(follower.update):.2f} s", end="; ")
         size = len(board_html(follower.board))
         print(f"a redraw {timed(lambda: board_html(follower.board)) * 1e3:.1f} ms and {size / 1e3:.0f} kB")

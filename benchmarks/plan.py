@@ -18,17 +18,18 @@ import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ftnb
-from ftnb._architecture import model_config
-from ftnb.engine._demand import Demand
-from ftnb.engine._fit import Fit
-from ftnb.engine._learner import accumulate
-from ftnb.engine._memory import Estimator
-from ftnb.engine._prove import random_examples, real_peak
-from ftnb.engine._scorer import Route, Scorer
-from ftnb.engine._shard import local, shard
+from ftnb.distributed._fsdp import local, shard
 from ftnb.hardware._machine import GIB, Hardware, detect
-from ftnb.models._load import load_model, quietly
+from ftnb.launch._measurements import random_examples, real_peak
+from ftnb.models._load import load_model, no_progress_bars
+from ftnb.models._spec import model_spec
 from ftnb.models._tiny import save_tiny
+from ftnb.planner._memory import Estimator
+from ftnb.planner._trace import one_pass
+from ftnb.planner._worst_case import WorstCaseBatch
+from ftnb.scoring._log_probs import KernelConfig, LogProbModel
+from ftnb.scoring._memory_settings import MemorySettings
+from ftnb.training._setup import Setup
 
 FAMILIES = {
     "llama": {},
@@ -45,7 +46,7 @@ def grid(width):
     print(f"{hardware.gpus[0].name if hardware.gpus else platform.machine() + ' CPU'}, 6 layers of width {width}")
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 16 * width, "num_hidden_layers": 6}
     for family, settings in FAMILIES.items():
-        with tempfile.TemporaryDirectory() as folder, quietly():
+        with tempfile.TemporaryDirectory() as folder, no_progress_bars():
             save_tiny(folder, family, head_dim=width // 4, initializer_range=0.02, **sizes, **settings)
             for (method, quant), (rows, (length, batch, tokens, recompute)) in itertools.product(METHODS, ROWS.items()):
                 config = ftnb.Config(
@@ -57,7 +58,8 @@ def grid(width):
                 )
                 plan = ftnb.plan(config)
                 config = config.replace(model={"precision": plan.precision})
-                real = real_peak(config, hardware, Fit(tokens, recompute), random_examples([length] * batch))
+                setup = Setup(model_spec(config.model, method, config.lora))
+                real = real_peak(setup, hardware, MemorySettings(tokens, recompute), random_examples([length] * batch))
                 errors.append(plan.peak_gib * GIB / real - 1)
                 case = f"{family:12}{method:5}{quant:5}{plan.precision:5}{rows:6}"
                 print(f"{case}{plan.peak_gib * 1024:8.1f} MiB planned{real / 2**20:8.1f} real {errors[-1]:+7.1%}")
@@ -70,9 +72,9 @@ def sharded(width, ranks=4):
     FSDP frees a weight by resizing its storage, which a dispatch mode can't see, so the allocator is asked.
     """
     torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    world, cpu = SimpleNamespace(group=torch.distributed.group.WORLD), torch.device("cpu")
+    context, cpu = SimpleNamespace(group=torch.distributed.group.WORLD), torch.device("cpu")
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 16 * width, "num_hidden_layers": 8}
-    with tempfile.TemporaryDirectory() as folder, quietly():
+    with tempfile.TemporaryDirectory() as folder, no_progress_bars():
         save_tiny(folder, head_dim=width // 4, **sizes)
         for (method, quant), (rows, (length, batch, tokens, recompute)) in itertools.product(METHODS, ROWS.items()):
             config = ftnb.Config(
@@ -80,19 +82,20 @@ def sharded(width, ranks=4):
                 model={"name": folder, "quant": quant, "precision": "bf16"},
                 fit={"devices": ranks, "strategy": "fsdp"},
             )
-            fit, architecture = Fit(tokens, recompute), model_config(config)
-            demand = Demand((length,) * batch * ranks, length, length)
-            planned = Estimator(architecture).memory(config, Hardware(), demand, fit).peak
-            scorer = Scorer(load_model(config, architecture, cpu), torch.bfloat16, Route()).train()
-            shard(scorer, config, world, cpu)
-            own = [local(p).nbytes * (3 if p.requires_grad else 1) for p in scorer.parameters()]  # with AdamW's state
+            fit, spec = MemorySettings(tokens, recompute), model_spec(config.model, method, config.lora)
+            worst = WorstCaseBatch((length,) * batch * ranks, length, length)
+            planned = Estimator().memory(Setup(spec, devices=ranks, strategy="fsdp"), Hardware(), worst, fit).peak
+            model = LogProbModel(load_model(spec, cpu), torch.bfloat16, KernelConfig()).train()
+            shard(model, False, method == "full", context, cpu)
+            own = [local(p).nbytes * (3 if p.requires_grad else 1) for p in model.parameters()]  # with AdamW's state
             with torch.profiler.profile(profile_memory=True) as profile:
-                accumulate(scorer, random_examples([length] * batch), fit, 1.0)
+                for _ in range(length * batch // tokens):
+                    one_pass(model, [length] * (tokens // length), 1.0, recompute)
             events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
             real = sum(own) + max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
             case = f"{method:5}{quant:5}{rows:6}"
             print(f"{case}{planned / 2**20:8.1f} MiB planned{real / 2**20:8.1f} real {planned / real - 1:+7.1%}")
-            del scorer
+            del model
             gc.collect()
 
 

@@ -1,61 +1,73 @@
-"""What DPO, KTO and GRPO learn, on held-out rows.
+"""What DPO, KTO and GRPO teach SmolLM2-135M-Instruct, on held-out rows of real data.
 
-    python benchmarks/preference.py dpo kto grpo [--data ../shared/data] [--steps 12] [--max-length 128]
-
-DPO and KTO train SmolLM2-135M-Instruct. GRPO trains a tiny random model to write lower-case letters.
+python benchmarks/preference.py [dpo] [kto] [grpo] [train.steps=40 ...]
 """
 
-import argparse
 import platform
+import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
+from contenders import DATA, MODEL
 
 import ftnb
-from ftnb.models._tiny import save_tiny
-
-FILES = {"dpo": "dpo_orca_openai.jsonl", "kto": "kto_en_messages.json"}
-
-
-def lower_case(completions):
-    return [sum("a" <= letter <= "z" for letter in text) / 16 for text in completions]
+from ftnb.config._pairs import with_pairs
+from ftnb.data.shapes._rows import read_rows
+from ftnb.launch._arguments import to_config
 
 
-def settings(objective, options, folder):
-    if objective == "grpo":
-        return {
-            "model": {"name": save_tiny(folder / "tiny"), "precision": "fp32"},
-            "data": {"path": [{"prompt": f"Say something about {n}."} for n in range(96)], "eval_size": 32},
-            "train": {"steps": 4 * options.steps, "batch_size": 4, "lr": 1e-2},
-            "preference": {"rewards": lower_case, "max_new_tokens": 16},
-        }
-    data = {"path": options.data / FILES[objective], "max_length": options.max_length, "eval_size": options.held_out}
-    data |= {"too_long": "truncate", "max_bad": 1}  # short rows keep a CPU run quick
-    train = {"steps": options.steps, "batch_size": options.batch_size, "lr": options.lr}
-    return {"model": options.model, "data": data, "train": train}
+def dpo():
+    data = {"path": DATA / "dpo_orca_openai.jsonl", "max_length": 256, "too_long": "drop", "eval_size": 24}
+    return {"data": data, "train": {"steps": 10, "batch_size": 4, "lr": 2e-4}}
+
+
+def kto():
+    """Each customer's message with its own intent, marked good, or with another of the ten, marked bad."""
+
+    def rated(name):
+        rows = [[turn["content"] for turn in row] for row in intents(name)]
+        labels = sorted({label for _, label in rows})
+        other = [labels[(labels.index(label) + 1 + at % 9) % 10] for at, (_, label) in enumerate(rows)]
+        return [
+            {"prompt": text, "response": other[at] if at % 2 else label, "label": not at % 2}
+            for at, (text, label) in enumerate(rows)
+        ]
+
+    return {
+        "data": {"path": rated("banking_train.csv"), "eval_path": rated("banking_test.csv")},
+        "train": {"epochs": 2, "lr": 3e-4},
+    }
+
+
+def intents(name):
+    data = ftnb.Config(data={"path": DATA / name, "columns": {"prompt": "text", "response": "category"}}).data
+    return [row.messages for row in read_rows(data)]
+
+
+def holds_the_answer(completions, reference):
+    """1 for an answer that holds the reference, and a little less the longer it is."""
+    return [
+        (wanted.lower() in text.lower()) * (1 - min(len(text), 100) / 200)
+        for text, wanted in zip(completions, reference, strict=True)
+    ]
+
+
+def grpo():
+    data = {"path": DATA / "short_answers.csv", "max_length": 200, "too_long": "drop", "eval_size": 48}
+    preference = {"rewards": holds_the_answer, "max_new_tokens": 16}
+    return {"data": data, "train": {"steps": 24, "batch_size": 4, "lr": 3e-4}, "preference": preference}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("objectives", nargs="+", choices=["dpo", "kto", "grpo"])
-    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--max-length", type=int, default=128)
-    parser.add_argument("--held-out", type=int, default=32)
-    options = parser.parse_args()
-
+    settings, pairs = {"dpo": dpo, "kto": kto, "grpo": grpo}, [word for word in sys.argv[1:] if "=" in word]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
     lines = [f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"]
-    for objective in options.objectives:
+    for objective in [word for word in sys.argv[1:] if "=" not in word] or settings:
         with tempfile.TemporaryDirectory() as folder:
-            began, place = time.monotonic(), {"output": Path(folder, "run"), "report_time": 0}
-            chosen = settings(objective, options, Path(folder))
-            run = ftnb.train(objective=objective, run=place, fit={"recompute": 0, "micro_tokens": 1024}, **chosen)
+            began, place = time.monotonic(), {"output": folder, "report_time": 0, "log_every": 4, "eval_every": 0}
+            config = to_config(settings[objective](), {"objective": objective, "model": MODEL, "run": place})
+            run = ftnb.train(with_pairs(config, pairs))
             first, *_, last = run.metrics("eval")
             keys = [key for key in ("loss", "preference_accuracy", "margin", "reward") if key in last]
             changes = ", ".join(f"{key} {first[key]:.3f} -> {last[key]:.3f}" for key in keys)

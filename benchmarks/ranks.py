@@ -25,7 +25,7 @@ import psutil
 import torch
 
 from ftnb import Run
-from ftnb.models._load import quietly
+from ftnb.models._load import no_progress_bars
 from ftnb.models._tiny import save_tiny
 
 # The full size has eight of the layers of SmolLM2-135M.
@@ -95,7 +95,7 @@ def main():
     speeds = {name: [] for name in setups}
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        with quietly():
+        with no_progress_bars():
             save_tiny(root / "model", **SHAPES[options.size])
         write_rows(root / "rows.jsonl")
         for number in range(1, options.rounds + 1):

@@ -1,9 +1,10 @@
 """Tokens a second: ftnb against TRL's defaults and the best-tuned peer.
 
-python benchmarks/speed.py [FILE ...]
+python benchmarks/speed.py [FILE | dpo | grpo ...]
 
 Each contender trains in a process of its own. After a warm-up step they take turns, a step each on the same rows, and
 the medians are reported. The best peer is found first, by raising each peer's micro-batch size while that helps.
+Its trial is on the race's own first step, so the ratio against the faster of those two times is given as well.
 """
 
 import argparse
@@ -19,14 +20,15 @@ from statistics import median
 
 import numpy as np
 import torch
-from contenders import WORKLOADS, Contender, rows_of, tokens, train, warm_up_rows
+from contenders import WORKLOADS, Contender, objective_of, preference_rows, rows_of, tokens, train, warm_up_rows
 
-from ftnb.data._examples import Example
-from ftnb.engine._split import split_flat
+from ftnb.data._groups import Example
 from ftnb.hardware._machine import choose_precision, detect
-from ftnb.models._load import DTYPES
+from ftnb.kernels._tree import PackedLayout
+from ftnb.models._spec import DTYPES
+from ftnb.scoring._micro_batches import split_trees
 
-BATCH = 8
+BATCH, OBJECTIVES = 8, {"dpo": 8, "grpo": 4}  # rows in a step
 FLOP_PER_TOKEN = 4 * 134.5e6  # two products with each of the model's weights: forward, and back to the input
 OURS, DEFAULTS = Contender("ftnb"), Contender("TRL")
 # Forked from a server that has done the imports, where no CUDA context is at stake.
@@ -71,25 +73,21 @@ class Runner:
         shutil.rmtree(self.place)
 
 
-def best_peer(rows: list[dict], quant: str) -> Contender:
-    # A CPU takes minutes over a step of long rows, so there the trial step is cut to about 4,000 tokens.
-    batch = next((n for n in (8, 4) if torch.cuda.is_available() or tokens(rows[:n]) <= 4000), 2)
+def best_peer(rows: list[dict], quant: str) -> tuple[Contender, float]:
+    """The fastest peer on one step of `rows`, and its seconds."""
+    kinds = [(tool, free) for tool in ("transformers + peft", "TRL") for free in (False, True)]
     times: dict[Contender, float] = {}
-    for tool in ("transformers + peft", "TRL"):
-        for padding_free in (False, True):
-            for size in (size for size in (1, 2, 4, 8)[padding_free:] if size <= batch):
-                peer, fastest = Contender(tool, size, padding_free, recompute=False), min(times.values(), default=None)
-                with closing(Runner(peer, rows[:batch], batch, quant)) as runner:
-                    result = runner.step(fastest and fastest * 1.25)
-                print(
-                    f"  {peer}: {f'{tokens(rows[:batch]) / result[0]:,.0f} tokens/s' if result else 'slower'}",
-                    flush=True,
-                )
-                if result:
-                    times[peer] = result[0]
-                elif not torch.cuda.is_available():  # a GPU may need a large micro-batch before it gains
-                    break
-    return min(times, key=times.get)
+    for tool, padding_free in kinds if objective_of(rows) == "sft" else [("TRL", False)]:
+        for size in (1, 2, 4, 8)[padding_free:]:
+            peer, fastest = Contender(tool, size, padding_free, recompute=False), min(times.values(), default=None)
+            with closing(Runner(peer, rows, len(rows), quant)) as runner:
+                result = runner.step(fastest and fastest * 1.1)
+            print(f"  {peer}: {f'{result[0]:.1f} s' if result else 'slower'}", flush=True)
+            if result:
+                times[peer] = result[0]
+            elif not torch.cuda.is_available():  # a GPU may need a large micro-batch before it gains
+                break
+    return min(times.items(), key=lambda item: item[1])
 
 
 def ceiling() -> float:
@@ -103,10 +101,12 @@ def ceiling() -> float:
     return 2 * size**3 / min(times)
 
 
-def race(rows: list[dict], quant: str, steps: dict[Contender, int]) -> dict[Contender, list[tuple[float, float]]]:
+def race(
+    rows: list[dict], batch: int, quant: str, steps: dict[Contender, int]
+) -> dict[Contender, list[tuple[float, float]]]:
     results = {contender: [] for contender, count in steps.items() if count}
     with ExitStack() as stack:
-        runners = {each: stack.enter_context(closing(Runner(each, rows, BATCH, quant))) for each in results}
+        runners = {each: stack.enter_context(closing(Runner(each, rows, batch, quant))) for each in results}
         for step in range(max(steps.values())):
             for contender, runner in list(runners.items())[:: -1 if step % 2 else 1]:
                 if step < steps[contender] and (result := runner.step()):
@@ -120,32 +120,39 @@ def race(rows: list[dict], quant: str, steps: dict[Contender, int]) -> dict[Cont
 def computed_tokens(rows: list[dict]) -> int:
     """What ftnb puts through the model at its default micro-batch on a CPU."""
     examples = [Example(*[np.array(row["input_ids"])] * 2) for row in rows]
-    return tokens(rows) - sum(part.prefix * (len(part.examples) - 1) for part in split_flat(examples, 4096, 0.02))
+    parts = ([examples[at] for at in part] for part in split_trees([[one] for one in examples], 4096))
+    return sum(len(PackedLayout(part, torch.device("cpu")).ids) for part in parts)
 
 
-def report(rows: list[dict], results: dict, flops: float) -> None:
-    steps = [rows[first : first + BATCH] for first in range(0, len(rows), BATCH)]
+def report(steps: list[list[dict]], results: dict, trial: float, flops: float) -> None:
     for contender, timed in results.items():
-        speed = median(tokens(step) / seconds for step, (seconds, _) in zip(steps, timed, strict=False))
         ratios = [seconds / ours for (seconds, _), (ours, _) in zip(timed, results[OURS], strict=False)]
         versus = f"; ftnb is {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" * (contender != OURS)
-        print(f"{contender}: {speed:,.0f} tokens/s{versus}; losses", *(f"{loss:.3f}" for _, loss in timed))
-    computed = median(computed_tokens(step) / seconds for step, (seconds, _) in zip(steps, results[OURS], strict=True))
-    print(f"ftnb computes {computed:,.0f} tokens/s, {computed * FLOP_PER_TOKEN / flops:.0%} of the ceiling", flush=True)
+        print(f"{contender}: seconds", *(f"{seconds:.1f}" for seconds, _ in timed), end=f"{versus}; losses ")
+        print(*(f"{loss:.3f}" for _, loss in timed))
+    best = min(trial, *(timed[0][0] for contender, timed in results.items() if contender != OURS))
+    print(f"Against any peer's best time for the first step, {best:.1f} s, ftnb is {best / results[OURS][0][0]:.2f}×")
+    if objective_of(steps[0]) == "sft":
+        timed = list(zip(steps, (seconds for seconds, _ in results[OURS]), strict=True))
+        speed, computed = (
+            median(count(step) / seconds for step, seconds in timed) for count in (tokens, computed_tokens)
+        )
+        share = computed * FLOP_PER_TOKEN / flops
+        print(f"ftnb trains {speed:,.0f} tokens/s and computes {computed:,.0f}: {share:.0%} of the ceiling")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=WORKLOADS)
+    parser.add_argument("files", nargs="*", type=Path, default=[*WORKLOADS, *map(Path, OBJECTIVES)])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument(
         "--default-steps", type=int, default=2, help="steps for TRL's defaults, which are slow on a CPU"
     )
     parser.add_argument("--no-nf4", action="store_true", help="don't repeat the first file in NF4")
     options = parser.parse_args()
-    if missing := [str(path) for path in options.files if not path.exists()]:
+    if missing := [str(path) for path in options.files if not (path.exists() or str(path) in OBJECTIVES)]:
         parser.error(f"no such file: {', '.join(missing)}. Name a data file of your own.")
-    PROCESSES.set_forkserver_preload(["trl.trainer.sft_trainer", "ftnb.api._launch", "ftnb.results._finish"])
+    PROCESSES.set_forkserver_preload(["trl.trainer.sft_trainer", "ftnb.launch._launch"])
     hardware, flops = detect(), ceiling()
     device = hardware.gpus[0].name if hardware.gpus else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     print(f"{device}; {choose_precision('auto', hardware)[0]}; matrix products reach {flops / 1e9:,.0f} GFLOP/s")
@@ -153,10 +160,16 @@ def main() -> None:
         *((path, "none") for path in options.files),
         *[(options.files[0], "4bit")] * (not options.no_nf4),
     ]:
-        rows = rows_of(path, options.steps * BATCH)
-        print(f"\n{path.name}, quant {quant}, {tokens(rows) // options.steps:,} tokens a step", flush=True)
-        steps = {OURS: options.steps, best_peer(rows, quant): options.steps, DEFAULTS: options.default_steps}
-        report(rows, race(rows, quant, steps), flops)
+        batch = OBJECTIVES.get(str(path), BATCH)
+        rows = (
+            preference_rows(str(path), options.steps * batch)
+            if str(path) in OBJECTIVES
+            else rows_of(path, options.steps * batch)
+        )
+        print(f"\n{path.name}, quant {quant}", flush=True)
+        peer, trial = best_peer(rows[:batch], quant)
+        results = race(rows, batch, quant, {OURS: options.steps, peer: options.steps, DEFAULTS: options.default_steps})
+        report([rows[first : first + batch] for first in range(0, len(rows), batch)], results, trial, flops)
 
 
 if __name__ == "__main__":

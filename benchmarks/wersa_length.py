@@ -18,8 +18,8 @@ from torch import nn
 from torch.nn import functional
 
 from ftnb import WersaConfig
-from ftnb.engine._meter import Meter
-from ftnb.models._wersa_layer import WersaAttention
+from ftnb.models.wersa._layer import WersaAttention
+from ftnb.planner._memory_tracker import MemoryTracker
 
 GPU = torch.cuda.is_available()
 MOST_GROWTH = 2.3
@@ -47,10 +47,10 @@ def one_pass(layer, x):
 
 
 def peak_mib(layer, x):
-    with Meter([x, *layer.parameters(), *layer.buffers()]) as meter:
-        before = meter.live
+    with MemoryTracker([x, *layer.parameters(), *layer.buffers()]) as tracker:
+        before = tracker.live
         one_pass(layer, x)
-    return (meter.peak - before) / 2**20
+    return (tracker.peak - before) / 2**20
 
 
 def measure(layer, inputs, rounds):

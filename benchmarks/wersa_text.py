@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import ftnb
-from ftnb.data._prepare import prepare
+from ftnb.evaluation._held_out import config_data
 from ftnb.models._tiny import tiny_tokenizer
 
 SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 384}
@@ -30,13 +30,13 @@ MODELS = {
 
 
 def pairs(examples):
-    blocks = [examples[index].ids for index in range(len(examples))]
+    blocks = [group.sequences[0].ids for group in examples]
     return np.concatenate([ids[:-1] for ids in blocks]), np.concatenate([ids[1:] for ids in blocks])
 
 
 def bigram_losses(config):
     """The loss of counts from the training text, on it and on the very tokens that the models are scored on."""
-    data = prepare(config, lambda notice: None)
+    data = config_data(config, lambda notice: None)
     counts = np.full((len(data.formatter.tokenizer),) * 2, 0.01)
     np.add.at(counts, pairs(data.train), 1)
     surprise = -np.log(counts / counts.sum(1, keepdims=True))

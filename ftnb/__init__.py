@@ -14,39 +14,39 @@ _warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
 
 # Imported on first use, so that `import ftnb` needs no torch.
 _HOMES = {
-    "ChatFormatter": "data._chat",
+    "ChatFormatter": "data.chat._formatter",
     "Config": "config._config",
     "InputError": "_errors",
     "MemoryMonitor": "monitor._memory",
-    "PackingCollator": "data._collate",
-    "PaddingCollator": "data._collate",
+    "PackingCollator": "integrations._collators",
+    "PaddingCollator": "integrations._collators",
     "ProgressMonitor": "monitor._progress",
     "Run": "api._run",
-    "WersaConfig": "models._wersa",
-    "WersaForCausalLM": "models._wersa",
-    "check": "api._check",
+    "WersaConfig": "models.wersa._model",
+    "WersaForCausalLM": "models.wersa._model",
+    "check": "api._inspect",
     "configure": "ui._form",
-    "doctor": "api._doctor",
-    "plan": "api._plan",
+    "doctor": "api._inspect",
+    "plan": "api._inspect",
     "train": "api._train",
-    "trl_trainer": "api._trl_trainer",
+    "trl_trainer": "integrations._trl_trainer",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from ftnb._errors import InputError as InputError
-    from ftnb._wersa_config import WersaConfig as WersaConfig
-    from ftnb.api._check import check as check
-    from ftnb.api._doctor import doctor as doctor
-    from ftnb.api._plan import plan as plan
+    from ftnb.models.wersa._config import WersaConfig as WersaConfig
+    from ftnb.api._inspect import check as check
+    from ftnb.api._inspect import doctor as doctor
+    from ftnb.api._inspect import plan as plan
     from ftnb.api._run import Run as Run
     from ftnb.api._train import train as train
-    from ftnb.api._trl_trainer import trl_trainer as trl_trainer
+    from ftnb.integrations._trl_trainer import trl_trainer as trl_trainer
     from ftnb.config._config import Config as Config
-    from ftnb.data._chat import ChatFormatter as ChatFormatter
-    from ftnb.data._collate import PackingCollator as PackingCollator
-    from ftnb.data._collate import PaddingCollator as PaddingCollator
-    from ftnb.models._wersa import WersaForCausalLM as WersaForCausalLM
+    from ftnb.data.chat._formatter import ChatFormatter as ChatFormatter
+    from ftnb.integrations._collators import PackingCollator as PackingCollator
+    from ftnb.integrations._collators import PaddingCollator as PaddingCollator
+    from ftnb.models.wersa._model import WersaForCausalLM as WersaForCausalLM
     from ftnb.monitor._memory import MemoryMonitor as MemoryMonitor
     from ftnb.monitor._progress import ProgressMonitor as ProgressMonitor
     from ftnb.ui._form import configure as configure

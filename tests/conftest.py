@@ -11,7 +11,17 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SHARED = Path(__file__).parents[2] / "shared"
-LONGEST_FILES = {"ranks_processes", "ui_browser", "survival", "ranks", "plan", "trl", "recipes", "train"}
+LONGEST_FILES = {
+    "ranks_processes",
+    "ui_browser",
+    "survival",
+    "ranks",
+    "plan",
+    "objectives",
+    "manual",
+    "recipes",
+    "train",
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -62,3 +72,39 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=600)
 
     return run
+
+
+@pytest.fixture
+def config(tiny, tmp_path):
+    """Makes the config of a short run of any objective."""
+    from preferences import ROWS, letters
+
+    import ftnb
+
+    def make(objective, rows=None, **changes):
+        path = tmp_path / f"{objective}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows or ROWS[objective]))
+        sampling = {"rewards": letters, "generations": 4, "max_new_tokens": 6} if objective == "grpo" else {}
+        return ftnb.Config(
+            objective=objective,
+            model={"name": tiny, "precision": "fp32", "quant": "none"},
+            data={"path": path, "eval_size": 0},
+            train={"batch_size": 4, "steps": 5, "lr": 2e-3, "warmup": 0},
+            run={"output": "run", "report_time": 0},
+            fit={"recompute": 0},
+            preference=sampling,
+        ).replace(**changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tuned(tiny, sums, tmp_path_factory):
+    """A finished supervised run."""
+    import ftnb
+
+    folder = tmp_path_factory.mktemp("tuned")
+    data, model = {"path": sums, "cache_dir": folder / "cache"}, {"name": tiny, "precision": "fp32"}
+    return ftnb.train(
+        model=model, data=data, lora={"r": 4}, train={"lr": 1e-2}, run={"output": folder / "run", "report_time": 0}
+    )

@@ -22,12 +22,14 @@ import torch
 
 import ftnb
 from ftnb._errors import InputError
-from ftnb.api import _agree, _rank
 from ftnb.cli._main import main
-from ftnb.engine import _join, _learner
-from ftnb.engine._learner import Learner
-from ftnb.engine._shard import local, whole
+from ftnb.distributed import _process_group
+from ftnb.distributed._fsdp import local, whole
+from ftnb.launch import _ranks
+from ftnb.launch._launch import rank_main
 from ftnb.run._folder import RunFolder
+from ftnb.training._policy import ModelPolicy
+from ftnb.training._step import TrainStep
 
 
 def rank():
@@ -38,12 +40,14 @@ def _held(tensors):
     return sum(local(tensor).untyped_storage().nbytes() for tensor in tensors)
 
 
-def _observe(learner, seen):
-    moments = [value for state in learner.optimizer.state.values() for value in state.values()]
-    seen["weight_bytes"] = _held(learner.scorer.parameters())
+def _observe(train_step, seen):
+    moments = [value for state in train_step.optimizer.state.values() for value in state.values()]
+    seen["weight_bytes"] = _held(train_step.policy.model.parameters())
     seen["state_bytes"] = _held(value for value in moments if torch.is_tensor(value) and value.ndim)
-    seen["scales"].append(learner.loss_scale and learner.loss_scale.value)
-    seen["checksum"] = sum(float(whole(weight.detach()).double().sum()) for weight in learner.trained.values())
+    seen["scales"].append(train_step.loss_scale and train_step.loss_scale.value)
+    seen["checksum"] = sum(
+        float(whole(weight.detach()).double().sum()) for weight in train_step.policy.trained.values()
+    )
 
 
 def _fault(name):
@@ -60,44 +64,49 @@ def _fault(name):
 
 
 def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None, slow=None, output=None):
-    """Patches that record what a learner holds, and that make the `culprit` rank misbehave as asked."""
-    step, accumulate = Learner.step, _learner.accumulate
+    """Patches that record what a rank holds, and that make the `culprit` rank misbehave as asked."""
+    step, accumulate = TrainStep.__call__, ModelPolicy.accumulate
     last = rank() == culprit or "WORLD_SIZE" not in os.environ
 
-    def watched_step(learner, number, *arguments, **options):
-        seen["step"] = number
+    def watched_step(train_step, groups, state, rate):
+        number = seen["step"] = state.done + 1
         if fault not in (None, "nan") and last and number == 3:
             _fault(fault)
         if slow:
             time.sleep(slow)
-        outcome = step(learner, number, *arguments, **options)
-        _observe(learner, seen)
+        outcome = step(train_step, groups, state, rate)
+        _observe(train_step, seen)
         if number == stop_at and rank() == 0:
             RunFolder(output).request_stop()
         return outcome
 
-    def watched_accumulate(scorer, examples, fit, weight):
-        parts = scorer.split(examples, fit.micro_tokens, fit.share_prefix)
-        if weight and torch.is_grad_enabled():
-            seen["passes"].append(len(parts))
-            seen["noise"].append(torch.initial_seed())
-        result = accumulate(scorer, examples, fit, weight)
-        sizes = [sum(len(example.ids) for example in part.examples) for part in parts]
-        if room and last and seen["step"] >= 3 and torch.is_grad_enabled() and max(sizes, default=0) > room:
-            raise torch.OutOfMemoryError("out of memory")
+    def watched_accumulate(policy, *arguments):
+        def count(_model, inputs, scores):
+            if not torch.is_grad_enabled() or inputs[0].inputs["input_ids"].numel() <= 2:  # an idle pass
+                return None
+            seen["passes"][-1] += 1
+            if room and last and seen["step"] >= 3 and inputs[0].inputs["input_ids"].numel() > room:
+                raise torch.OutOfMemoryError("out of memory")
+            is_poisoned = fault == "nan" and last and seen["step"] == 3 and policy.model.dtype == torch.float16
+            return scores._replace(log_probs=scores.log_probs * torch.nan) if is_poisoned else None
+
+        seen["passes"].append(0)
+        with policy.model.register_forward_hook(count):
+            result = accumulate(policy, *arguments)
+        seen["noise"].append(torch.initial_seed())
         if (
             overflow
             and last
             and seen["step"] == 2
             and len(seen["passes"]) == seen.setdefault("at", len(seen["passes"]))
         ):
-            gradient = next(weight.grad for weight in scorer.parameters() if weight.grad is not None)
-            local(gradient).fill_(torch.inf if torch.is_grad_enabled() and weight else 0)
-        if fault == "nan" and last and seen["step"] == 3 and scorer.dtype == torch.float16 and torch.is_grad_enabled():
-            result[0].fill_(torch.nan)
+            local(next(weight.grad for weight in policy.trained.values() if weight.grad is not None)).fill_(torch.inf)
         return result
 
-    return [patch.object(Learner, "step", watched_step), patch.object(_learner, "accumulate", watched_accumulate)]
+    return [
+        patch.object(TrainStep, "__call__", watched_step),
+        patch.object(ModelPolicy, "accumulate", watched_accumulate),
+    ]
 
 
 def new_record():
@@ -122,7 +131,7 @@ def followed_rank(**faults):
     """Stands in for what ftnb has each of its own ranks run."""
     for each in watching(new_record(), **faults):
         each.start()
-    _rank.main()
+    rank_main()
 
 
 def _never_answered(*_, **__):
@@ -133,7 +142,7 @@ def _never_answered(*_, **__):
 
 def _command_line(number, port, settings, deaf=False, **faults):
     if deaf:
-        _join.dist = Mock(wraps=_join.dist, all_reduce=_never_answered)
+        _process_group.dist = Mock(wraps=_process_group.dist, all_reduce=_never_answered)
     place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()})
     name = f"{settings['run']['output']}.rank{number}"
@@ -164,6 +173,6 @@ def run_forked(**case):
 
 if __name__ == "__main__":
     gc.freeze()  # or most of each run is spent looking through the libraries for garbage
-    _agree._require_file = partial(_agree._require_file, patience=1)
+    _ranks._require_file = partial(_ranks._require_file, patience=1)
     for case in json.loads(Path(sys.argv[1]).read_text()):
         (run_case if "RANK" in os.environ else run_forked)(**case)

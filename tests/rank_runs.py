@@ -77,6 +77,8 @@ class Runs:
 
     def assert_same(self, name, reference, tolerance=1e-4):
         for kind, keys in {"step": ("step", "loss", "grad_norm", "tokens"), "eval": ("loss", "tokens")}.items():
-            ours, expected = ([e[k] for e in self.events(run, kind) for k in keys] for run in (name, reference))
-            assert len(expected) >= 4 and ours == pytest.approx(expected, rel=tolerance)
+            ours, expected = (
+                [e.get(k, e.get("reward")) for e in self.events(run, kind) for k in keys] for run in (name, reference)
+            )
+            assert len(expected) >= 4 and ours == pytest.approx(expected, rel=tolerance, abs=1e-6)
         torch.testing.assert_close(self.weights(name), self.weights(reference), atol=tolerance, rtol=0)

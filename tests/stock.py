@@ -1,13 +1,18 @@
 """The reference for every fast path: stock transformers and peft, one example at a time."""
 
 import numpy as np
+import pytest
 import torch
 
 from ftnb.config._learning import LoraSettings
-from ftnb.data._examples import Example
-from ftnb.engine._batches import trained_tokens
-from ftnb.engine._learner import accumulate
+from ftnb.config._preference import PreferenceSettings
+from ftnb.data._groups import Example, Group
 from ftnb.models._adapters import add_adapters
+from ftnb.models._spec import model_spec
+from ftnb.objectives._objective import StepState
+from ftnb.objectives._sft import Supervised
+from ftnb.scoring._inputs import trained_tokens
+from ftnb.training._policy import ModelPolicy
 
 
 def examples_of(lengths, prefix=0, seed=0):
@@ -51,10 +56,20 @@ def stock_step(model, examples):
     return loss, take_gradients(model)
 
 
-def our_step(model, scorer, examples, fit):
-    total = trained_tokens(examples)
-    sums, _ = accumulate(scorer, examples, fit, 1 / total)
-    return sums[0].item() / total, take_gradients(model)
+def our_step(model, computed, examples, memory):
+    policy, objective = ModelPolicy(computed, memory, pytest.fail), Supervised(PreferenceSettings(), None, [], 0)
+    objective.has_dropout = model.training
+    groups = objective.prepare([Group([example]) for example in examples], policy, StepState()).groups
+    shares, _ = policy.accumulate(objective, groups, 1.0, [torch.initial_seed()])
+    return sum(share["loss"] for share in shares), take_gradients(model)
+
+
+def spec_of(config):
+    return model_spec(config.model, config.method, config.lora, config.data.nominal_length)
+
+
+def sequences_in(groups):
+    return [sequence for group in groups for sequence in group.sequences]
 
 
 def assert_same_step(ours, stock, tolerance=1e-4):

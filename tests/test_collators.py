@@ -30,7 +30,7 @@ def packs(tokenizer, **options):
         collator = ftnb.PackingCollator(tokenizer, max_length=64, **options)
         batch, _ = collator(ROWS), collator(ROWS)
     packed = len(batch["input_ids"]) == 1
-    assert sum("model=" in str(warning.message) for warning in said) == (not packed)
+    assert sum("PackingCollator pads" in str(warning.message) for warning in said) == (not packed)
     return packed, batch
 
 

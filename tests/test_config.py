@@ -12,11 +12,14 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from ftnb import Config, InputError
-from ftnb._architecture import model_config
 from ftnb.config._config import learning_settings
+from ftnb.config._learning import ModelSettings
+from ftnb.config._legacy import _File
 from ftnb.config._messages import fields
-from ftnb.config._older import _File
 from ftnb.config._pairs import from_arguments
+from ftnb.evaluation._held_out import config_data
+from ftnb.models._config import model_config
+from ftnb.models._spec import ModelSpec
 
 KEYS = [key for key, _ in fields(Config)]
 VALUES = st.recursive(
@@ -151,10 +154,9 @@ def test_the_older_defaults_are_the_scripts():
     ("split", "counts"), [(1.0, (24, 0)), (1, (24, 0)), (0.75, (18, 6)), (5, (5, 19)), (99, (24, 0))]
 )
 def test_train_split_is_a_share_or_a_count(split, counts, tiny, sums):
-    from ftnb.data._prepare import prepare
 
     notices = []
-    data = prepare(older(model={"name": tiny}, data={"input_path": sums, "train_split": split}), notices.append)
+    data = config_data(older(model={"name": tiny}, data={"input_path": sums, "train_split": split}), notices.append)
     assert (len(data.train), len(data.held_out)) == counts
     assert any("only 24 rows" in notice for notice in notices) == (split == 99)
 
@@ -190,7 +192,7 @@ def test_two_quantisations_get_one_notice_from_one_rank(capsys, monkeypatch):
 
 
 def scratch(name, tokenizer, **overrides):
-    return model_config(Config(method="scratch", model={"name": name, "tokenizer": tokenizer, "overrides": overrides}))
+    return model_config(ModelSettings(name=name, tokenizer=tokenizer, overrides=overrides), pretrained=False)
 
 
 @pytest.mark.parametrize("name", ["wersa", "llama", "qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "olmo2"])
@@ -201,7 +203,7 @@ def test_an_architecture_by_name_takes_its_vocabulary_from_the_tokenizer(name, t
 
     Path(name).mkdir()  # a run folder may well be called this
     architecture = scratch(name, tiny, hidden_size=32, num_attention_heads=2, num_hidden_layers=1)
-    model = load_model(Config(method="scratch"), architecture, torch.device("cpu"))
+    model = load_model(ModelSpec(name, architecture, pretrained=False), torch.device("cpu"))
     assert model(torch.tensor([[5, 258]])).logits.shape == (1, 2, 259)
     assert model.generation_config.eos_token_id == 2
 
@@ -238,7 +240,7 @@ def test_overrides_that_make_no_model_are_refused(name, overrides, complaint, ti
 def test_an_architecture_needs_scratch_and_a_tokenizer(tiny):
     for config in (Config(method="scratch", model="wersa"), Config(model={"name": "llama", "tokenizer": tiny})):
         with pytest.raises(InputError, match=r"method=scratch and model\.tokenizer"):
-            model_config(config)
+            model_config(config.model, config.method != "scratch")
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
@@ -246,7 +248,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 def overridden(kind, overrides, **stored):
     AutoConfig.for_model(kind, **stored).save_pretrained("stored")
-    return model_config(Config(model={"name": "stored", "overrides": overrides}))
+    return model_config(ModelSettings(name="stored", overrides=overrides))
 
 
 def test_a_change_to_rope_keeps_the_models_theta_wherever_it_is_held():

@@ -20,10 +20,11 @@ from pyarrow import parquet
 
 import ftnb
 from ftnb import Config, InputError
-from ftnb.api._arguments import to_config
 from ftnb.config._data import DataSettings
 from ftnb.data import _prepare
-from ftnb.data._rows import read_rows
+from ftnb.data.shapes._rows import read_rows
+from ftnb.evaluation._held_out import config_data
+from ftnb.launch._arguments import to_config
 from ftnb.models._tiny import save_tiny, tiny_model, tiny_tokenizer
 
 seeded = settings(
@@ -39,7 +40,7 @@ def pairs_in(path, **more):
 
 
 def prepared(model, data, **more):
-    return _prepare.prepare(Config(model=model, data=data, **more), print)
+    return config_data(Config(model=model, data=data, **more), print)
 
 
 @seeded
@@ -71,8 +72,8 @@ def test_json_gives_back_its_cells(tmp_path, pairs, form, escaped):
     st.binary(max_size=60) | st.text('{}[]":,\nqa1', max_size=40).map(str.encode),
     st.sampled_from(["csv", "jsonl", "xlsx"]),
 )
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, damage, kind):
-    (tmp_path / f"a.{kind}").write_bytes((b"q,a\n" if kind == "csv" else b'{"q": "x", "a": "y"}\n') + damage)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, find_damage, kind):
+    (tmp_path / f"a.{kind}").write_bytes((b"q,a\n" if kind == "csv" else b'{"q": "x", "a": "y"}\n') + find_damage)
     try:
         assert all(row.place for row in read_rows(DataSettings(path=f"a.{kind}")))
     except InputError as error:
@@ -232,13 +233,16 @@ def test_a_text_file_loses_nothing(tiny, tmp_path, method):
     text = "wörd " * 60_000 + "\nend"
     (tmp_path / "a.txt").write_text(text, "utf-8")
     data = prepared(tiny, {"path": "a.txt", "max_length": 500, "eval_size": 0}, method=method)
-    assert data.formatter.tokenizer.decode([id for one in data.train for id in one.ids]) == text + "<|im_end|>"
+    assert (
+        data.formatter.tokenizer.decode([id for group in data.train for id in group.sequences[0].ids])
+        == text + "<|im_end|>"
+    )
     assert set(data.train.lengths[:-1]) == {500} and data.audit.rows == 1
 
 
 def test_one_builds_the_cache_while_the_others_wait(tiny, sums, monkeypatch):
-    builds, write = [], _prepare.write_examples
-    monkeypatch.setattr(_prepare, "write_examples", lambda *both: (builds.append(1), time.sleep(0.3), write(*both)))
+    builds, write = [], _prepare.write_groups
+    monkeypatch.setattr(_prepare, "write_groups", lambda *both: (builds.append(1), time.sleep(0.3), write(*both)))
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(lambda _: prepared(tiny, sums).fingerprint, range(3)))) == len(builds) == 1
 

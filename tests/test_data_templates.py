@@ -12,9 +12,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from ftnb import ChatFormatter, InputError
 from ftnb.config._data import DataSettings
-from ftnb.data._messages import as_messages
-from ftnb.data._templates import Template
-from ftnb.data._tokenizing import _by_prefixes
+from ftnb.data.chat._templates import Template
+from ftnb.data.chat._tokenizing import _by_prefixes
+from ftnb.data.shapes._messages import as_messages
 from ftnb.models._tiny import tiny_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -11,12 +11,12 @@ import huggingface_hub
 import pytest
 
 import ftnb
-from ftnb.api import _verify
-from ftnb.engine import _layers
 from ftnb.hardware._faults import Software, diagnose
 from ftnb.hardware._machine import Hardware
 from ftnb.hardware._named import named_machine
 from ftnb.hardware._platform import prepare_environment
+from ftnb.kernels import _layers
+from ftnb.launch import _selftest
 
 CU130 = Software(cuda="13.0", kernels=("sm_75", "sm_80", "sm_90"), driver=True)
 CU126 = Software(cuda="12.6", kernels=("sm_50", "sm_60", "sm_75", "sm_80", "sm_90"), driver=True)
@@ -115,8 +115,8 @@ def test_being_offline_is_a_fault_only_for_a_model_to_download(cli, tiny, monkey
 
 def test_verify_compares_two_ranks_with_one(tmp_path):
     # The notebook on verifying runs every check that needs no second process.
-    check = dict(_verify._checks(Hardware(), tmp_path, ranks=True))["Two ranks, fsdp"]
-    finding = _verify._finding("", check)
+    check = dict(_selftest._checks(Hardware(), tmp_path, ranks=True))["Two ranks, fsdp"]
+    finding = _selftest._finding("", check)
     assert finding.status == "ok", finding
     (start,) = ftnb.Run(tmp_path / "fsdp").metrics("start")
     assert (start["devices"], start["strategy"]) == (2, "fsdp")
@@ -125,5 +125,5 @@ def test_verify_compares_two_ranks_with_one(tmp_path):
 def test_verify_catches_a_kernel_that_is_slightly_wrong(tmp_path, monkeypatch):
     right = _layers._frozen_weight
     monkeypatch.setattr(_layers, "_frozen_weight", lambda *arguments: right(*arguments) * 1.001)
-    check = dict(_verify._checks(Hardware(), tmp_path, ranks=False))["Gradients fp32 lora"]
-    assert _verify._finding("", check).status == "fault"
+    check = dict(_selftest._checks(Hardware(), tmp_path, ranks=False))["Gradients fp32 lora"]
+    assert _selftest._finding("", check).status == "fault"

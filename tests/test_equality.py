@@ -3,23 +3,24 @@
 import copy
 from contextlib import closing
 from dataclasses import replace
+from functools import wraps
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stock import adapted, assert_same_step, examples_of, our_step, stirred, stock_step, take_gradients
+from stock import adapted, assert_same_step, examples_of, our_step, spec_of, stirred, stock_step, take_gradients
 from transformers import AutoModelForCausalLM, Gemma3Config, modeling_flash_attention_utils
 
 from ftnb import Config
-from ftnb._architecture import model_config
-from ftnb.engine._fit import Fit
-from ftnb.engine._probe import choose_route
-from ftnb.engine._scorer import PLAIN, Route, Scorer
-from ftnb.engine._split import Part
-from ftnb.models._load import DTYPES, load_model
+from ftnb.data._groups import Example
+from ftnb.models._load import load_model
+from ftnb.models._spec import DTYPES
 from ftnb.models._tiny import save_tiny, tiny_model
+from ftnb.scoring._log_probs import PLAIN, KernelConfig, LogProbModel
+from ftnb.scoring._memory_settings import MemorySettings
+from ftnb.scoring._probe import choose_kernels
 
 TUNED = {
     "llama": {},
@@ -44,7 +45,12 @@ FALLING_BACK = {
     "bloom": {},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
 }
-FITS = [Fit(1, 0), Fit(100, 1), Fit(4096, 0, share_prefix=False), Fit(4096, 2)]
+FITS = [
+    MemorySettings(1, 0),
+    MemorySettings(100, 1),
+    MemorySettings(4096, 0, share_prefix=False),
+    MemorySettings(4096, 2),
+]
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21)
 
 
@@ -55,19 +61,19 @@ def device():
 
 @pytest.fixture(scope="module")
 def tuned(device):
-    return Route(gpu=device.type == "cuda")
+    return KernelConfig(gpu=device.type == "cuda")
 
 
 def probed(model, best, dtype=torch.float32):
     notices = []
-    return choose_route(model, dtype, best, np.arange(30, 70), notices.append), notices
+    return choose_kernels(model, dtype, best, np.arange(30, 70), notices.append), notices
 
 
-def assert_equal_at_every_fit(model, route, examples=EXAMPLES, fits=FITS):
+def assert_equal_at_every_fit(model, kernels, examples=EXAMPLES, fits=FITS):
     expected = stock_step(model.eval(), examples)
-    with closing(Scorer(model, torch.float32, route)) as scorer:
+    with closing(LogProbModel(model, torch.float32, kernels)) as computed:
         for fit in fits:
-            assert_same_step(our_step(model, scorer, examples, fit), expected)
+            assert_same_step(our_step(model, computed, examples, fit), expected)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -75,18 +81,22 @@ def assert_equal_at_every_fit(model, route, examples=EXAMPLES, fits=FITS):
 def test_architectures(kind, method, device, tuned):
     model = tiny_model(kind, **(TUNED | FALLING_BACK)[kind]).to(device)
     model = adapted(model) if method == "lora" else model
-    route, notices = probed(model, tuned)
-    assert (route, len(notices)) == ((tuned, 0) if kind in TUNED else (replace(tuned, flat=False), 1))
-    assert_equal_at_every_fit(model, route)
-    if not route.gpu:
-        assert_equal_at_every_fit(model, replace(route, gpu=True), fits=[Fit(1, 0), Fit(4096, 1)])
+    kernels, notices = probed(model, tuned)
+    assert (kernels, len(notices)) == ((tuned, 0) if kind in TUNED else (replace(tuned, flat=False), 1))
+    assert_equal_at_every_fit(model, kernels)
+    if not kernels.gpu:
+        assert_equal_at_every_fit(
+            model, replace(kernels, gpu=True), fits=[MemorySettings(1, 0), MemorySettings(4096, 1)]
+        )
 
 
-@pytest.mark.parametrize("route", [Route(), Route(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"])
+@pytest.mark.parametrize(
+    "kernels", [KernelConfig(), KernelConfig(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"]
+)
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_long_example_on_each_route(kind, route, device):
+def test_a_long_example_on_each_path(kind, kernels, device):
     model = adapted(tiny_model(kind, **TUNED[kind]).to(device))
-    assert_equal_at_every_fit(model, route, [*EXAMPLES, *examples_of([530], 21)])
+    assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([530], 21)])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +121,27 @@ def test_kinds_of_adapter(lora, device, tuned):
 def test_any_examples_at_any_micro_batch_size(families, budget, gpu):
     examples = [e for seed, (prefix, lengths) in enumerate(families) for e in examples_of(lengths, prefix, seed)]
     model = adapted(tiny_model("mistral", sliding_window=100))
-    assert_equal_at_every_fit(model, Route(gpu=gpu), [*examples, examples[0]], [Fit(budget, 0)])
+    assert_equal_at_every_fit(model, KernelConfig(gpu=gpu), [*examples, examples[0]], [MemorySettings(budget, 0)])
+
+
+def branching(seed, depth, longest):
+    """The paths of a random tree. Some end inside it, and a shared token may be learned by several."""
+    random, paths, examples = np.random.default_rng(seed), [np.array([5])], []
+    for _ in range(depth):
+        grown = (np.r_[path, random.integers(3, 259, random.integers(1, longest))] for path in paths for _ in range(2))
+        paths = [path for at, path in enumerate(grown) if not at or random.random() < 0.7]
+        examples += [
+            Example(ids, np.where(np.arange(len(ids)) < random.integers(len(ids)), -100, ids)) for ids in paths
+        ]
+    return examples
+
+
+@pytest.mark.parametrize("gpu", [False, True], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize(("kind", "longest"), [("llama", 20), ("llama", 250), ("qwen2", 120), ("gemma2", 120)])
+def test_a_tree_of_any_depth(kind, longest, gpu, device):
+    model, examples = adapted(tiny_model(kind, **TUNED[kind]).to(device)), branching(longest, 4, longest)
+    fits = [MemorySettings(2**15, 0), MemorySettings(2**15, 2), MemorySettings(3 * longest, 1)]
+    assert_equal_at_every_fit(model, KernelConfig(gpu=gpu), examples, fits)
 
 
 @pytest.mark.parametrize("flat", [True, False], ids=["flat", "padded"])
@@ -120,12 +150,12 @@ def test_rope_that_depends_on_length(rope, flat, device, tuned):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 40}
     parameters = {"rope_type": rope, "factor": 2.0, "rope_theta": 1e4} | (factors if rope == "longrope" else {})
     model = adapted(tiny_model(rope_parameters=parameters, max_position_embeddings=80 if rope == "longrope" else 40))
-    model, route = model.to(device), replace(tuned, flat=flat)
+    model, kernels = model.to(device), replace(tuned, flat=flat)
     # The stock model remembers its longest row, so it gives each example's own loss only in rising order.
     expected = stock_step(model.eval(), sorted(EXAMPLES, key=lambda example: len(example.ids)))
-    with closing(Scorer(model, torch.float32, route)) as scorer:
+    with closing(LogProbModel(model, torch.float32, kernels)) as computed:
         for examples in (EXAMPLES, EXAMPLES[::-1]):
-            assert_same_step(our_step(model, scorer, examples, Fit(4096, 2)), expected)
+            assert_same_step(our_step(model, computed, examples, MemorySettings(4096, 2)), expected)
 
 
 def test_a_multimodal_model_trains_only_its_text(tmp_path, device, tuned):
@@ -135,21 +165,21 @@ def test_a_multimodal_model_trains_only_its_text(tmp_path, device, tuned):
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     for method in ("lora", "full"):
         settings = Config(method=method, model={"name": tmp_path, "precision": "fp32"})
-        model = stirred(load_model(settings, model_config(settings), device))
+        model = stirred(load_model(spec_of(settings), device))
         assert not [name for name, p in model.named_parameters() if p.requires_grad and "language_model" not in name]
         assert probed(model, tuned) == (tuned, [])
-        assert_equal_at_every_fit(model, tuned, fits=[Fit(4096, 1)])
+        assert_equal_at_every_fit(model, tuned, fits=[MemorySettings(4096, 1)])
 
 
 def test_a_router_that_is_a_linear_layer_gets_no_adapter():
     model = adapted(tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=64))
-    assert_equal_at_every_fit(model, probed(model, Route())[0], fits=[Fit(4096, 1)])
+    assert_equal_at_every_fit(model, probed(model, KernelConfig())[0], fits=[MemorySettings(4096, 1)])
 
 
-def test_an_overflow_leaves_the_probe_with_the_plain_route():
+def test_an_overflow_leaves_the_probe_with_the_plain_path():
     model = tiny_model("mamba", state_size=4)
     model.get_input_embeddings().weight.data.fill_(torch.inf)
-    assert probed(model, Route())[0] == PLAIN
+    assert probed(model, KernelConfig())[0] == PLAIN
 
 
 @pytest.mark.parametrize(("kind", "quant"), [("qwen2", "4bit"), ("qwen2", "8bit"), ("gpt2", "none")])
@@ -157,8 +187,10 @@ def test_trained_biases_stay_in_fp32(tmp_path, kind, quant):
     config = Config(
         model={"name": save_tiny(tmp_path, kind), "quant": quant, "precision": "bf16"}, lora={"bias": "all"}
     )
-    model = load_model(config, model_config(config), torch.device("cpu"))
-    _, gradients = our_step(model, Scorer(model, torch.bfloat16, Route()), EXAMPLES, Fit(4096, 1))
+    model = load_model(spec_of(config), torch.device("cpu"))
+    _, gradients = our_step(
+        model, LogProbModel(model, torch.bfloat16, KernelConfig()), EXAMPLES, MemorySettings(4096, 1)
+    )
     assert any(name.endswith("bias") and gradient.any() for name, gradient in gradients.items())
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
 
@@ -166,14 +198,14 @@ def test_trained_biases_stay_in_fp32(tmp_path, kind, quant):
 def test_the_experts_balancing_loss_is_kept(device, tuned):
     model = tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5).to(device)
     _, expected = stock_step(model.eval(), EXAMPLES)
-    with closing(Scorer(model, torch.float32, tuned)) as scorer:
-        _, gradients = our_step(model, scorer, EXAMPLES, Fit(1, 2))
+    with closing(LogProbModel(model, torch.float32, tuned)) as computed:
+        _, gradients = our_step(model, computed, EXAMPLES, MemorySettings(1, 2))
     assert_same_step((1, gradients), (1, expected))
 
 
 def loaded(folder, device, new_tokens=(), **model):
     config = Config(model={"name": folder, "quant": "none", "precision": "fp32"} | model, lora={"r": 4})
-    return stirred(load_model(config, model_config(config), device, new_tokens))
+    return stirred(load_model(spec_of(config), device, new_tokens=new_tokens))
 
 
 def test_a_loaded_model_keeps_its_attention_cap(tmp_path, device, tuned):
@@ -191,8 +223,8 @@ def test_int8_one_example_at_a_time(tiny, device, tuned):
     model = loaded(tiny, device, quant="8bit")
     assert probed(model, tuned) == (tuned, [])
     expected = stock_step(model.eval(), EXAMPLES)
-    with closing(Scorer(model, torch.float32, tuned)) as scorer:
-        assert_same_step(our_step(model, scorer, EXAMPLES, Fit(1, 2)), expected, tolerance=0.02)
+    with closing(LogProbModel(model, torch.float32, tuned)) as computed:
+        assert_same_step(our_step(model, computed, EXAMPLES, MemorySettings(1, 2)), expected, tolerance=0.02)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -218,7 +250,7 @@ def test_16_bits_round_no_worse_than_stock(tiny, precision, quant, device, tuned
     with torch.autocast(device.type, dtype):
         _, stock = stock_step(model, EXAMPLES)
     assert probed(model, tuned, dtype) == (tuned, [])
-    _, ours = our_step(model, Scorer(model, dtype, tuned), EXAMPLES, Fit(4096, 1))
+    _, ours = our_step(model, LogProbModel(model, dtype, tuned), EXAMPLES, MemorySettings(4096, 1))
     assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
 
 
@@ -229,10 +261,10 @@ def attention_dropout():
 
 def test_dropout_is_the_same_when_recomputed(device, tuned, attention_dropout):
     model = adapted(tiny_model("gpt2", attn_pdrop=attention_dropout).to(device), dropout=0.2).train()
-    scorer, steps = Scorer(model, torch.float32, tuned), []
+    computed, steps = LogProbModel(model, torch.float32, tuned), []
     for seed, recompute in [(0, 0), (0, 2), (1, 0)]:
         torch.manual_seed(seed)
-        steps.append(our_step(model, scorer, EXAMPLES, Fit(4096, recompute)))
+        steps.append(our_step(model, computed, EXAMPLES, MemorySettings(4096, recompute)))
     assert_same_step(steps[1], steps[0])
     assert steps[2][0] != steps[0][0]
 
@@ -240,15 +272,15 @@ def test_dropout_is_the_same_when_recomputed(device, tuned, attention_dropout):
 def test_a_head_that_cannot_be_chunked_falls_back_to_the_models_own_logits():
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.cumsum(1))
-    route, notices = probed(model, Route())
-    assert (route, len(notices)) == (PLAIN, 1)
-    assert_equal_at_every_fit(model, route)
+    kernels, notices = probed(model, KernelConfig())
+    assert (kernels, len(notices)) == (PLAIN, 1)
+    assert_equal_at_every_fit(model, kernels)
 
 
-def test_closing_the_scorer_leaves_a_stock_model():
+def test_closing_the_tuned_model_leaves_a_stock_model():
     model = adapted(tiny_model()).eval()
     untouched = copy.deepcopy(model)
-    Scorer(model, torch.float32, Route()).close()
+    LogProbModel(model, torch.float32, KernelConfig()).close()
     assert not any("forward" in vars(module) for module in model.modules())
     ids = torch.arange(5, 25)[None]
     assert model(ids).logits.equal(untouched(ids).logits)
@@ -274,16 +306,18 @@ def flash_calls(monkeypatch):
         softcap=0.0,
         deterministic=False,
     ):
-        sizes = cu_seqlens_q.diff().tolist()
-        assert (cu_seqlens_q.dtype, causal, max(sizes), max(sizes)) == (torch.int32, True, max_seqlen_q, max_seqlen_k)
-        calls.append(sizes)
+        sizes, contexts = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
+        assert (cu_seqlens_q.dtype, cu_seqlens_k.dtype, causal) == (torch.int32, torch.int32, True)
+        assert max(sizes) <= max_seqlen_q and max(contexts) <= max_seqlen_k
+        calls.append((sizes, contexts))
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
         outputs = []
-        for query, key, value in zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+        for query, key, value in zip(q.split(sizes), k.split(contexts), v.split(contexts), strict=True):
             scores = torch.einsum("qhd,khd->hqk", query, key) * softmax_scale
             scores = torch.tanh(scores / softcap) * softcap if softcap else scores
             seen = torch.ones(len(key), len(key), dtype=torch.bool).tril()
             seen = seen.triu(-window_size[0]) if window_size[0] >= 0 else seen
+            seen = seen[-len(query) :]  # with fewer queries than keys, the last ones are aligned
             outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value))
         return torch.cat(outputs)
 
@@ -294,24 +328,34 @@ def flash_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_flash_attention_unless_a_prefix_saves_more(kind, flash_calls):
-    model, route = adapted(tiny_model(kind, **TUNED[kind])), Route(flash=True, gpu=True)
-    assert probed(model, route) == (route, [])
+def test_flash_attention_computes_a_tree_with_fewer_queries_than_keys(kind, flash_calls):
+    model, kernels = adapted(tiny_model(kind, **TUNED[kind])), KernelConfig(flash=True, gpu=True)
+    assert probed(model, kernels) == (kernels, [])
     flash_calls.clear()
-    assert_equal_at_every_fit(model, route, examples_of([50, 40, 30], prefix=5), [Fit(4096, 0)])
-    assert [sorted(sizes) for sizes in flash_calls] == [[35, 45, 55]] * 2
-    assert_equal_at_every_fit(model, route, examples_of([50, 40, 30], prefix=200), [Fit(4096, 0)])
-    assert len(flash_calls) == 2
+    assert_equal_at_every_fit(model, kernels, examples_of([30, 30], prefix=200), [MemorySettings(4096, 0)])
+    assert flash_calls == [([230, 30], [230, 230])] * 2
+    assert_equal_at_every_fit(model, kernels, branching(0, depth=4, longest=90))
 
 
-def test_a_broken_flash_attention_is_left_out():
-    route, notices = probed(tiny_model(), Route(flash=True))
-    assert (route, "without flash-attn" in notices[0]) == (Route(), True)
+def test_a_flash_attention_that_gives_wrong_numbers_is_left_out(flash_calls, monkeypatch):
+    (right, *_), kernels = modeling_flash_attention_utils._lazy_imports(), KernelConfig(flash=True)
+
+    @wraps(right)
+    def wrong(*arguments, **options):
+        return right(*arguments, **options).flip(0)
+
+    monkeypatch.setattr(
+        modeling_flash_attention_utils, "_lazy_imports", lambda *_, **__: (wrong, wrong, None, None, None)
+    )
+    found, (notice,) = probed(tiny_model(), kernels)
+    assert flash_calls and found == KernelConfig() and "without flash-attn" in notice
 
 
-@pytest.mark.parametrize("route", [Route(gpu=True), Route(flat=False), PLAIN], ids=["flat", "padded", "plain"])
+@pytest.mark.parametrize(
+    "kernels", [KernelConfig(gpu=True), KernelConfig(flat=False), PLAIN], ids=["flat", "padded", "plain"]
+)
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, route):
+def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):
     """A `meta` tensor has no value to read, and this mode refuses to mix one with a CPU tensor."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -322,13 +366,12 @@ def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, route):
             return operator(*args, **kwargs or {})
 
     model = adapted(tiny_model(kind, **TUNED[kind])).to("meta")
-    if not route.flat:
+    if not kernels.flat:
         model.set_attn_implementation("eager")  # transformers reads the padding mask to choose SDPA's kernel
-    scorer = Scorer(model, torch.float32, replace(route, gpu=True))
-    scorer.recompute = 1
+    computed = LogProbModel(model, torch.float32, replace(kernels, gpu=True))
     with OneDevice():
-        for part in (Part(EXAMPLES, prefix=21 * route.flat), Part(EXAMPLES[:1])):
-            scorer(scorer.batch(part), 1.0).objective.backward()
+        for sequences in (EXAMPLES, EXAMPLES[:1]):
+            computed(computed.batch(sequences), recompute=1).log_probs.sum().backward()
     gradients = take_gradients(model)
     assert len(gradients) == 28
     assert {gradient.device.type for gradient in gradients.values()} == {"meta"}

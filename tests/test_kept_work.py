@@ -46,14 +46,16 @@ def test_a_result_that_has_lost_a_file_is_never_trained_over(tiny, lost):
     assert len(train(tiny).metrics("start")) == 1
 
 
-def test_a_checkpoint_whose_file_comes_late_is_used_when_it_has_come(tiny):
+@pytest.mark.parametrize("arrives_in", ["set-aside", "checkpoints"])
+def test_a_checkpoint_whose_file_comes_late_is_used_when_it_has_come(tiny, arrives_in):
     train(tiny, steps=6, pause_at=4)
     late = Path("run/checkpoints/step-4/training/state.json").rename("late")
     weights = Path("run/checkpoints/step-4", WEIGHTS).read_bytes()
     again = train(tiny, steps=6, pause_at=1)
     assert again.metrics("start")[-1]["step"] == 0
     assert Path("run/set-aside/step-4", WEIGHTS).read_bytes() == weights
-    late.rename("run/set-aside/step-4/training/state.json")
+    Path("run", arrives_in, "step-4/training").mkdir(parents=True, exist_ok=True)
+    late.rename(f"run/{arrives_in}/step-4/training/state.json")
     finished = train(tiny, steps=6)
     assert finished.metrics("start")[-1]["step"] == 4
     assert (finished.result / WEIGHTS).read_bytes() == (train(tiny, 6, output="whole").result / WEIGHTS).read_bytes()
@@ -93,13 +95,13 @@ def test_starting_over_keeps_exports_apart_from_the_new_run(tiny):
 
 OVERFITTING = {
     "path": ROWS,
-    "eval_path": [{"prompt": f"Other {n}?", "response": "Answers, QUITE unlike: zzz"} for n in "ab"],
+    "eval_path": [{"prompt": f"Other {n}?", "response": "Answering"} for n in "ab"],
 }
 
 
 def test_the_best_weights_are_kept_and_the_last_are_the_result(tiny, cli):
-    train(tiny, 40, OVERFITTING, lr=3e-2, eval_every=2, pause_at=30)
-    run = train(tiny, 40, OVERFITTING, lr=3e-2, eval_every=2)
+    train(tiny, 40, OVERFITTING, lr=1e-2, eval_every=2, pause_at=30)
+    run = train(tiny, 40, OVERFITTING, lr=1e-2, eval_every=2)
     losses = {event["step"]: event["loss"] for event in run.metrics("eval")[1:]}
     step = min(losses, key=losses.get)
     assert losses[step] < 0.95 * losses[40]
@@ -111,8 +113,8 @@ def test_the_best_weights_are_kept_and_the_last_are_the_result(tiny, cli):
 
 
 def test_a_best_result_outlasts_an_extension_without_the_key(tiny):
-    weights = (train(tiny, 20, OVERFITTING, lr=3e-2, eval_every=2, keep_best=True).result / WEIGHTS).read_bytes()
-    assert (train(tiny, 30, OVERFITTING, lr=3e-2, eval_every=2, save_every=2).result / WEIGHTS).read_bytes() != weights
+    weights = (train(tiny, 20, OVERFITTING, lr=1e-2, eval_every=2, keep_best=True).result / WEIGHTS).read_bytes()
+    assert (train(tiny, 30, OVERFITTING, lr=1e-2, eval_every=2, save_every=2).result / WEIGHTS).read_bytes() != weights
     assert [path.read_bytes() for path in Path("run").glob(f"results/*/adapter/{WEIGHTS}")] == [weights]
     assert Path("run/best", WEIGHTS).read_bytes() == weights
 
@@ -190,3 +192,32 @@ def test_without_drive_only_a_short_run_or_a_chosen_folder_trains(tiny, colab, t
     colab.agrees = True
     on_drive = train(tiny, output=None)
     assert "MyDrive" in on_drive.path.parts and on_drive.metrics("start")[-1]["step"] == 2
+
+
+@pytest.mark.parametrize("late", ["ftnb-data", "best"])
+def test_a_seal_that_comes_late_does_not_stop_a_resume(tiny, late):
+    train(tiny, pause_at=2, eval_every=1)
+    Path("run", late, "ftnb-seal.json").unlink()
+    assert train(tiny).metrics("start")[-1]["step"] == 2
+
+
+@pytest.mark.parametrize("output", [None, "run"])
+def test_a_runs_own_config_file_carries_it_on_even_after_a_move(tiny, output):
+    folder = train(tiny, pause_at=2, output=output).path
+    folder = folder.rename(folder.with_name("moved")) if output else folder
+    run = ftnb.train(folder / "config.yaml")
+    assert (run.path, run.status, run.metrics("start")[-1]["step"]) == (folder, "finished", 2)
+
+
+def test_starting_over_again_takes_nothing_from_the_discarded_run(tiny):
+    train(tiny, start_over=True)
+    bad = {"path": ROWS[:4] + [{"prompt": "?", "response": ""}] * 9}
+    with pytest.raises(ftnb.InputError, match=r"data\.max_bad"):
+        train(tiny, data=bad, start_over=True)
+
+
+def test_an_unfinished_export_never_lies_beside_an_earlier_result(tiny):
+    train(tiny)
+    run = train(tiny, steps=8, pause_at=6)
+    assert run.export(unfinished=True, check=False) == run.path / "results/step-6/merged"
+    assert repr(ftnb.Run("run/adapter")).startswith("The model of step 4")

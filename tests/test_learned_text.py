@@ -116,6 +116,28 @@ def test_overlap_with_a_users_own_file_is_left_out_and_counted(tiny):
     assert itself["examples"] == 20 and "don't say how the model does on new ones" in itself["notes"][0]
 
 
+def test_a_file_that_holds_all_the_training_rows_is_scored_on_the_others(tiny):
+    run = ftnb.train(model=tiny, data={"path": pairs(20), "eval_size": 0}, train={"steps": 1}, run=QUICK)
+    assert run.evaluate(pairs(26), limit=0)["examples"] == 6
+
+
+def test_held_out_chats_that_only_open_alike_are_scored(tiny):
+    rows = [
+        chat(("user", f"Hi {n % 10}"), ("assistant", "Hello"), ("user", f"{n}?"), ("assistant", "Yes"))
+        for n in range(30)
+    ]
+    held = ftnb.check(model=tiny, data={"path": rows[:20], "eval_path": rows[18:]}).held_out
+    assert (held["groups"], held["left_out"]) == (10, 2)
+    assert "data.split_by=row" in ftnb.check(model=tiny, data={"path": rows, "eval_path": rows[:3]}).notices[0]
+
+
+def test_a_call_that_is_switched_off_is_not_learned_with_the_words_before_it(tiny):
+    call = {"from": "function_call", "value": '{"name": "drop_tables"}', "weight": 0}
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Wait."}, call]
+    turns += [{"from": "observation", "value": "No"}, {"from": "gpt", "value": "Sorry."}]
+    assert learned(tiny, [{"conversations": turns}], template="chatml") == [["Sorry.<|im_end|>"]]
+
+
 def test_the_report_shows_what_the_audit_found(tiny):
     rows = pairs(23) + [{"prompt": f"<b>{n}", "response": ""} for n in range(60)]
     run = ftnb.train(model=tiny, data={"path": rows, "max_bad": 1}, train={"steps": 1}, run=QUICK)
@@ -146,7 +168,9 @@ def test_the_phi4_recipe_still_reads_an_unknown_role_as_system(tiny):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"weight": 0}, {"loss": False}, {"training": False}, {"Loss": 0, "weight": 1}], ids=str
+    "flag",
+    [{"weight": 0}, {"loss": False}, {"training": False}, {"Loss": 0, "weight": 1}, {"loss": True, "weight": 0}],
+    ids=str,
 )
 def test_a_turn_that_is_switched_off_is_not_learned(tiny, flag):
     row = chat(("user", "2+2?"), ("assistant", "5"), ("user", "No."), ("assistant", "4"))
@@ -242,6 +266,13 @@ def test_tokens_that_the_user_added_are_learned(tied, mean_resizing):
         AutoModelForCausalLM.from_pretrained(place).lm_head.weight for place in (run.export(dtype="f32"), model)
     )
     assert (merged != base).any(1).nonzero().flatten().tolist() == [259, 260]
+
+
+def test_so_are_those_added_as_special_tokens():
+    model = resized(["<red>"], False, pad_token="<|endoftext|>")
+    run = ftnb.train(model=model, data=[{"prompt": f"{n}", "response": "<red>"} for n in range(8)], run=QUICK)
+    indices = json.loads((run.result / "adapter_config.json").read_text())["trainable_token_indices"]
+    assert (list(indices.values()), run.metrics()[0]["trained_tokens"]) == ([[259]] * 2, 16)
 
 
 def test_so_are_the_markers_of_a_template_that_the_user_added():

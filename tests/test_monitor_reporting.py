@@ -20,7 +20,7 @@ from ftnb.monitor._plots import plot_curves
 from ftnb.monitor._reporting import reporting
 from ftnb.run._folder import RunFolder
 from ftnb.run._identity import Identity
-from ftnb.run._resume import Start, begin
+from ftnb.run._resume import ResumePoint, begin
 
 
 def script(first=1, last=6, status="finished", loss=2.0):
@@ -35,7 +35,7 @@ def report(events, listeners=(), display=None, **changes):
     folder, config = RunFolder("run"), Config(model="owner/tiny").replace(**changes)
     with folder.claim(), reporting(folder, config, listeners, display) as emit:
         if not folder.exists:
-            begin(folder, Start(), config, Identity("tokens", 24, 6))
+            begin(folder, ResumePoint(), config, Identity("tokens", 24, 6))
         for event in events:
             emit(event)
     return folder

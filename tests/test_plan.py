@@ -3,21 +3,29 @@ import json
 import numpy as np
 import pytest
 import torch
+from stock import spec_of
 from transformers import LlamaConfig, Qwen3MoeConfig
 
 import ftnb
-from ftnb._architecture import model_config
-from ftnb.data._examples import Entry, Example, Examples, write_examples
-from ftnb.engine import _choose, _shell, _trace
-from ftnb.engine._demand import Demand
-from ftnb.engine._fit import Fit
-from ftnb.engine._memory import Estimator, loaded_bytes
-from ftnb.engine._prove import random_examples, real_peak
-from ftnb.engine._search import search, spare
+from ftnb.config._learning import TrainSettings
+from ftnb.data._groups import CacheEntry, Example, Group, Groups, write_groups
 from ftnb.hardware._machine import GIB, Gpu, Hardware
 from ftnb.hardware._named import named_machine
-from ftnb.models._load import skeleton
+from ftnb.launch._length import plan_request
+from ftnb.launch._measurements import random_examples, real_peak
+from ftnb.models._spec import meta_model, weight_bytes
 from ftnb.models._tiny import save_tiny
+from ftnb.objectives._objective import Workload
+from ftnb.planner import _trace
+from ftnb.planner._choose import choose, generous_bound
+from ftnb.planner._fake_model import FakeModel
+from ftnb.planner._memory import Estimator
+from ftnb.planner._search import candidates, search, spare
+from ftnb.planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
+from ftnb.scoring._log_probs import KernelConfig
+from ftnb.scoring._memory_settings import MemorySettings
+from ftnb.training._schedule import StepSchedule
+from ftnb.training._setup import Setup
 
 SIZES = {"num_hidden_layers": 5, "intermediate_size": 192, "vocab_size": 2048}
 FAMILIES = {
@@ -29,12 +37,16 @@ FAMILIES = {
     "gpt_neox": {},
     "bloom": {},  # takes the padded path
 }
-ROWS = {"short": ((40, 40, 40), Fit(120, 0)), "long": ((800, 800), Fit(800, 3))}
+ROWS = {"short": ((40, 40, 40), MemorySettings(120, 0)), "long": ((800, 800), MemorySettings(800, 3))}
 
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     return {name: save_tiny(tmp_path_factory.mktemp(name), name, **SIZES, **more) for name, more in FAMILIES.items()}
+
+
+def request_of(config):
+    return plan_request(config, spec_of(config))
 
 
 def assert_planned_as_run(name, rows, method="lora", quant="none", precision="bf16", fit=None, **settings):
@@ -45,11 +57,11 @@ def assert_planned_as_run(name, rows, method="lora", quant="none", precision="bf
         fit={"devices": 1, "strategy": "ddp", **(fit or {})},
         **settings,
     )
-    architecture, demand = model_config(config), Demand(lengths, lengths[0], lengths[0])
-    planned = Estimator(architecture).memory(config, Hardware(), demand, dials).peak
-    real = real_peak(config, Hardware(), dials, random_examples(lengths))
+    (setup,), worst = candidates(request_of(config), Hardware()), WorstCaseBatch(lengths, lengths[0], lengths[0])
+    planned = Estimator().memory(setup, Hardware(), worst, dials).peak
+    real = real_peak(setup, Hardware(), dials, random_examples(lengths))
     assert planned == pytest.approx(real, rel=0.1)
-    assert _choose.generous_bound(config, skeleton(config, architecture), dials.micro_tokens, lengths[0]) > real
+    assert generous_bound(setup.model.lora, meta_model(setup.model), dials.micro_tokens, lengths[0]) > real
 
 
 @pytest.mark.parametrize("rows", ROWS)
@@ -74,6 +86,19 @@ def test_the_plan_follows_other_settings(family, settings):
     assert_planned_as_run(family["llama"], "short", **settings)
 
 
+@pytest.mark.parametrize("recompute", [0, 5])
+@pytest.mark.parametrize("gpu", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_a_tree_needs_no_more_than_was_planned_for_its_micro_batch(family, recompute, gpu, monkeypatch, tmp_path):
+    setup, memory = Setup(spec_of(ftnb.Config(model=family["llama"]))), MemorySettings(1200, recompute)
+    tree = random_examples([630] * 16, prefix=600)
+    write_groups(tmp_path, [CacheEntry(Group([one]), row) for row, one in enumerate(tree)])
+    worst = worst_case(Groups(tmp_path), StepSchedule(16, TrainSettings(batch_size=16)), Workload())
+    planned = Estimator().memory(setup, Hardware(), worst, memory).peak
+    monkeypatch.setattr("ftnb.training._setup.best_kernels", lambda *_: KernelConfig(gpu=gpu))
+    unshared = [Example(one.ids, np.where(np.arange(630) < 600, -100, one.ids)) for one in tree]
+    assert 0.6 * planned < real_peak(setup, Hardware(), memory, unshared) < 1.1 * planned
+
+
 def test_the_plan_follows_the_padded_path(family):
     assert_planned_as_run(family["bloom"], "short")
 
@@ -86,8 +111,8 @@ def eight_b(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def estimator(eight_b):
-    return Estimator(model_config(ftnb.Config(model=eight_b)))  # which keeps its traces
+def estimator():
+    return Estimator()  # which keeps its traces
 
 
 @pytest.mark.parametrize(
@@ -104,14 +129,14 @@ def estimator(eight_b):
     ids=["p100", "t4", "2xt4", "2xt4, small host", "a100", "large cpu", "small cpu"],
 )
 def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, estimator, machine, expected):
-    config, demand = ftnb.Config(model=eight_b), Demand((512,) * 8, 512, 512)
-    choice = search(config, estimator, machine, demand)
-    chosen, fit = choice.config, choice.fit
-    assert (chosen.model.quant, chosen.model.precision, chosen.fit.devices, chosen.fit.strategy) == expected
+    config, demand = ftnb.Config(model=eight_b), WorstCaseBatch((512,) * 8, 512, 512)
+    choice = search(request_of(config), estimator, machine, demand)
+    chosen, fit = choice.setup, choice.fit
+    assert (chosen.model.quant, chosen.model.precision, chosen.devices, chosen.strategy) == expected
     assert choice.memory.fits
     assert fit.micro_tokens >= 1024
     if fit.recompute:
-        fewer = estimator.memory(chosen, machine, demand, Fit(fit.micro_tokens, fit.recompute - 1))
+        fewer = estimator.memory(chosen, machine, demand, MemorySettings(fit.micro_tokens, fit.recompute - 1))
         assert fewer.needed > fewer.capacity / (1 if machine.gpus else 2)
 
 
@@ -137,27 +162,26 @@ def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_
     assert len(traces) <= 7 and advice[-1] == "a machine such as a100"
     length, config, t4 = (
         int(advice[0].removeprefix("data.max_length=")),
-        ftnb.Config(model=eight_b),
+        request_of(ftnb.Config(model=eight_b)),
         named_machine("t4"),
     )
-    assert search(config, estimator, t4, Demand((length,) * 8, length, length)).memory.fits
-    assert spare(config, estimator, t4, Demand((length + 128,) * 8, length + 128, length + 128)) < 0
+    assert search(config, estimator, t4, WorstCaseBatch((length,) * 8, length, length)).memory.fits
+    assert spare(config, estimator, t4, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
 
 
-def test_a_mixtures_experts_are_counted_unquantised_and_the_user_is_told(examples, tmp_path):
+def test_a_mixtures_experts_are_counted_unquantised_and_the_user_is_told(tmp_path):
     Qwen3MoeConfig(num_hidden_layers=3).save_pretrained(tmp_path / "mixture")
     machine = named_machine("a100")
-    config, *_, notices = choose(str(tmp_path / "mixture"), examples, machine, **{"model.quant": "4bit"})
+    choice, notices = chosen(str(tmp_path / "mixture"), machine, **{"model.quant": "4bit"})
     assert "experts unquantised" in notices
-    architecture = model_config(config)
-    shapes = skeleton(config, architecture)
-    assert loaded_bytes(shapes, config) == pytest.approx(Estimator(architecture).weights(config, machine), rel=0.002)
-    assert loaded_bytes(shapes, config) > 1.9 * shapes.num_parameters()
+    size = weight_bytes(shapes := meta_model(choice.setup.model), "4bit", torch.bfloat16)
+    assert size == pytest.approx(Estimator().weights(choice.setup, machine), rel=0.002)
+    assert size > 1.9 * shapes.num_parameters()
 
 
-def test_a_host_too_small_to_load_a_sharded_model_is_warned_of(eight_b, examples):
+def test_a_host_too_small_to_load_a_sharded_model_is_warned_of(eight_b):
     machine = Hardware(named_machine("8xh200").gpus, ram=32 * GIB)
-    assert "host RAM" in choose(eight_b, examples, machine, method="full", fit={"strategy": "fsdp"})[-1]
+    assert "host RAM" in chosen(eight_b, machine, method="full", fit={"strategy": "fsdp"})[-1]
 
 
 def test_wersa_from_scratch_is_planned_as_run(tiny):
@@ -171,7 +195,7 @@ def test_wersa_from_scratch_is_planned_as_run(tiny):
     )
     plan = ftnb.plan(config)
     assert plan.fits and plan.download_gib == 0, plan
-    real = real_peak(config, Hardware(), Fit(512, 2), random_examples([512, 512]))
+    real = real_peak(Setup(spec_of(config)), Hardware(), MemorySettings(512, 2), random_examples([512, 512]))
     assert plan.peak_gib * GIB == pytest.approx(real, rel=0.1)
 
 
@@ -211,42 +235,41 @@ def test_a_run_that_cant_fit_stops_before_its_weights(tiny, sums, tmp_path):
         ftnb.train(model={"name": tmp_path / "huge", "tokenizer": tiny}, data=sums)
 
 
-@pytest.fixture
-def examples(tmp_path):
-    ids = np.arange(500)
-    write_examples(tmp_path, [Entry(Example(ids, ids), f"row {row}", row) for row in range(8)])
-    return Examples(tmp_path)
+def chosen(name, machine, **settings):
+    request, notices = request_of(ftnb.Config(model=name).replace(**settings)), []
+    return choose(request, machine, assumed_worst_case(500, 8), notices.append), " ".join(notices)
 
 
-def choose(name, examples, machine, stored=None, **settings):
-    config, notices = ftnb.Config(model=name).replace(**settings), []
-    return *_choose.choose(config, model_config(config), machine, examples, stored, notices.append), " ".join(notices)
-
-
-def test_both_dials_set_by_hand_overrule_the_plan(eight_b, examples):
+def test_both_dials_set_by_hand_overrule_the_plan(eight_b):
     small = Hardware((Gpu("small", (8, 0), 6 * GIB),))
-    _, fit, _, notices = choose(eight_b, examples, small, fit={"micro_tokens": 300, "recompute": "all"})
-    assert fit == Fit(300, 32) and "Trying anyway" in notices
+    choice, notices = chosen(eight_b, small, fit={"micro_tokens": 300, "recompute": "all"})
+    assert choice.fit == MemorySettings(300, 32) and "Trying anyway" in notices
 
 
-def test_a_resume_keeps_its_quantisation_on_a_larger_card(eight_b, examples):
-    stored = ftnb.Config(model={"quant": "4bit", "precision": "fp16"})
-    config, *_ = choose(eight_b, examples, named_machine("h100"), stored)
-    assert (config.model.quant, config.model.precision) == ("4bit", "fp16")
+@pytest.mark.parametrize(("objective", "sequences", "length"), [("dpo", 2, 512), ("kto", 1, 512), ("grpo", 8, 768)])
+def test_each_objective_is_planned_with_its_own_sequences(eight_b, objective, sequences, length):
+    settings = {"model": eight_b, "gpu": "t4", "data.max_length": 512, "train.steps": 10}
+    plan = ftnb.plan(objective=objective, **settings)
+    assert plan.fits and plan.tokens == 10 * 8 * sequences * length
+    assert plan.hours[0] > 1.2 * sequences * ftnb.plan(**settings).hours[0]
 
 
-def test_a_model_that_cant_be_traced_gets_cautious_settings(eight_b, examples, monkeypatch):
-    monkeypatch.setattr(_shell, "_make_fake", lambda model: [][0])
-    config, fit, trained, notices = choose(eight_b, examples, named_machine("t4"))
-    assert (config.model.quant, fit, trained) == ("4bit", Fit(2048, 32), 41_943_040)
+def test_a_model_that_cant_be_traced_gets_cautious_settings(eight_b, monkeypatch):
+    monkeypatch.setattr(FakeModel, "__init__", lambda *_: [][0])
+    choice, notices = chosen(eight_b, named_machine("t4"))
+    assert (choice.setup.model.quant, choice.fit, choice.trained_parameters) == (
+        "4bit",
+        MemorySettings(2048, 32),
+        41_943_040,
+    )
     assert "can't be planned (IndexError" in notices
     plan = ftnb.plan(model=eight_b, gpu="t4")
     assert plan.fits is None and "cautious" in repr(plan) and "cautious" in plan._repr_html_()
 
 
-def test_a_toy_is_not_traced(tiny, examples, monkeypatch):
-    monkeypatch.setattr(_choose, "planned", lambda *_: pytest.fail("traced"))
-    assert choose(tiny, examples, Hardware())[1] == Fit(4096, 0)
+def test_a_toy_is_not_traced(tiny):
+    choice, notices = chosen(tiny, Hardware())
+    assert (choice.fit, choice.memory, notices) == (MemorySettings(4096, 0), None, "")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Two ranks learn what one process learns. Real processes, over gloo on loopback."""
 
+import json
+
 import pytest
 import torch
 from peft import PeftModel
+from preferences import ROWS
 from rank_cases import run_case
 from rank_runs import Runs, finish
 from transformers import AutoModelForCausalLM
@@ -27,6 +30,14 @@ ROUNDING = {
     "fp16": {"model.precision": "fp16"},
     "8bit-adam": FULL | {"train.optimizer": "adamw_8bit"},
 }
+SAMPLING = {"rewards": "preferences:letters", "generations": 4, "max_new_tokens": 6}
+OBJECTIVES = {
+    "dpo": ("dpo", {}),
+    "dpo-full": ("dpo", FULL | {"fit.micro_tokens": 4096}),
+    "kto": ("kto", {"model.quant": "4bit"}),
+    "grpo": ("grpo", {"preference": SAMPLING}),
+    "grpo-kl": ("grpo", FULL | {"preference": SAMPLING | {"beta": 0.1}}),
+}
 RESUMES = [
     ("qlora", "one", "ddp"),
     ("qlora", "ddp", "one"),
@@ -41,6 +52,13 @@ def _add_cases(runs):
     for name, settings in (LEARNING | ROUNDING).items():
         for how in ("one", *STRATEGIES):
             runs.add(f"{name}-{how}", how, settings, overflow=name == "fp16")
+    for name, (objective, settings) in OBJECTIVES.items():
+        (rows := runs.root / f"{objective}.json").write_text(json.dumps(ROWS[objective]))
+        settings = {"objective": objective, "data.path": str(rows), "data.eval_size": 3} | settings
+        for how in ("one", *STRATEGIES):
+            runs.add(f"{name}-{how}", how, settings)
+        runs.add(f"{name}-resumed", "one", settings, stop_at=2)
+        runs.add(f"{name}-resumed", "fsdp", settings)
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
     for name, first, then in [*RESUMES, ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
         runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
@@ -112,6 +130,12 @@ def test_a_sharded_rank_holds_half(runs, name):
     for rank in (0, 1):
         for key in ("weight_bytes", "state_bytes"):
             assert runs.seen(f"{name}-fsdp", rank)[key] == pytest.approx(alone[key] / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("how", [*STRATEGIES, "resumed"])
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_so_they_do_with_every_objective(runs, name, how):
+    runs.assert_same(f"{name}-{how}", f"{name}-one")
 
 
 def test_cpu_offload(runs):

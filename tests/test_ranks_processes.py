@@ -15,8 +15,8 @@ from rank_cases import run_case
 from rank_runs import Runs, finish
 
 import ftnb
-from ftnb.api import _spawn
-from ftnb.engine._failure import RankError
+from ftnb.distributed import _spawn
+from ftnb.distributed._failure import RankError
 from ftnb.run._checkpoints import verified
 from ftnb.run._folder import RunFolder
 
@@ -33,9 +33,12 @@ def misbehave(monkeypatch):
     """Has the ranks that ftnb starts run with the given faults."""
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    return lambda **faults: monkeypatch.setattr(
-        _spawn, "_RANK", f"import rank_cases; rank_cases.followed_rank(**{faults!r})"
-    )
+
+    def misbehave(**faults):
+        arguments = ", ".join(f"{key}={value!r}" for key, value in faults.items())
+        monkeypatch.setattr(_spawn, "_RANK", f"import rank_cases; rank_cases.followed_rank({arguments})")
+
+    return misbehave
 
 
 def alive(processes):

@@ -13,14 +13,15 @@ import torch
 from datasets import Dataset, DatasetDict
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
+from stock import sequences_in
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftnb
 from ftnb.cli._main import main
 from ftnb.config._recipes import recipe_file
-from ftnb.data._prepare import prepare
-from ftnb.engine._steps import Steps
+from ftnb.evaluation._held_out import config_data
 from ftnb.models._tiny import save_tiny
+from ftnb.training._schedule import StepSchedule
 
 RECIPES = ["kaggle-qlora", "phi4-ordered-chat", "qwq-32b-fsdp", "wersa-pretrain"]
 IDS = torch.arange(20, 60)[None]
@@ -101,8 +102,8 @@ def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, 
     )
 
     # The first step's loss is that of the base with YaRN, and measurably not that of the base without.
-    examples = prepare(run.config, print).train
-    rows = [torch.tensor(examples[index].ids)[None].long() for index in Steps(16, run.config.train)[1]]
+    examples = sequences_in(config_data(run.config, print).train)
+    rows = [torch.tensor(examples[index].ids)[None].long() for index in StepSchedule(16, run.config.train)[1]]
     assert abs(stock_loss(with_yarn, rows) - losses("run")[0]) < 0.005  # bf16's rounding
     assert abs(stock_loss(without, rows) - losses("run")[0]) > 0.015
 
@@ -255,7 +256,7 @@ def test_another_architecture_from_scratch_on_raw_text_loses_none(tiny):
         train={"epochs": 3, "batch_size": 3, "lr": 1e-2},
         run={"output": "run", "report_time": 0},
     )
-    examples = prepare(run.config, print).train
+    examples = sequences_in(config_data(run.config, print).train)
     blocks = [examples[index].ids.tolist() for index in range(len(examples))]
     assert {len(block) for block in blocks[:-1]} == {32}
     tokenizer = AutoTokenizer.from_pretrained("run/model")

@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ftnb
 from ftnb import InputError
+from ftnb.export import _gguf
+from ftnb.export._backends import CheckPrompts, in_llama_cpp, in_ollama
+from ftnb.export._modelfile import modelfile
+from ftnb.inference._prompts import EvalPrompt
 from ftnb.models._tiny import save_tiny, tiny_model, tiny_tokenizer
-from ftnb.results import _gguf
-from ftnb.results._cases import Case
-from ftnb.results._engines import Trial, in_llama_cpp, in_ollama
-from ftnb.results._modelfile import modelfile
 
 
 def needs(program):
@@ -76,10 +76,10 @@ def byte_level(pattern, chat, specials, adds_bos=False, whole_words=False):
 
 
 def sentencepiece(chat, specials, scheme, adds_bos=True, rstrip=False):
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Metaspace()
-    learner.train_from_iterator([TEXTS[0], TEXTS[2][:30]], trainers.BpeTrainer(vocab_size=120, show_progress=False))
-    learned = json.loads(learner.to_str())["model"]
+    train_step = Tokenizer(models.BPE())
+    train_step.pre_tokenizer = pre_tokenizers.Metaspace()
+    train_step.train_from_iterator([TEXTS[0], TEXTS[2][:30]], trainers.BpeTrainer(vocab_size=120, show_progress=False))
+    learned = json.loads(train_step.to_str())["model"]
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
     ids = {piece: index for index, piece in enumerate(pieces)}
     # As transformers converts a SentencePiece model: every way to make a piece, in the order of the pieces.
@@ -172,7 +172,8 @@ def field(path, name):
 def stock_cases(folder, chats=CHATS):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return [
-        Case("", chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in chats
+        EvalPrompt("", chat, tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        for chat in chats
     ]
 
 
@@ -183,7 +184,7 @@ def test_llama_cpp_gives_the_ids_and_greedy_tokens_of_transformers(family, sums)
     path, folder = run.export("gguf", check=False), run.export("merged", dtype="f32", check=False)
     assert field(path, "tokenizer.ggml.pre") == FAMILIES[family][1]
     model, cases, ties = AutoModelForCausalLM.from_pretrained(folder), stock_cases(folder), 0
-    for case, heard in zip(cases, in_llama_cpp(path, Trial(cases, max_new_tokens=12)), strict=True):
+    for case, heard in zip(cases, in_llama_cpp(path, CheckPrompts(cases, max_new_tokens=12)), strict=True):
         assert heard.prompt == case.ids
         said = heard.reply.ids
         assert len(said) == 12 or heard.reply.end == "stop"
@@ -212,8 +213,19 @@ def test_each_type_runs_and_is_checked(dtype, sums, capsys):
 def test_ftnbs_own_templates_and_a_system_prompt_reach_llama_cpp(name, tiny, sums):
     run = trained(tiny, sums, template=name, system='Say "é" \\n {{ 7*7 }}\n{% raw %}')
     cases = stock_cases(run.result)
-    heard = in_llama_cpp(run.export("gguf", check=False), Trial(cases, max_new_tokens=1))
+    heard = in_llama_cpp(run.export("gguf", check=False), CheckPrompts(cases, max_new_tokens=1))
     assert [one.prompt for one in heard] == [case.ids for case in cases]
+
+
+@needs("llama-server")
+def test_a_model_that_calls_tools_is_checked_on_its_own_text_and_kept(tiny, capsys):
+    tools = [
+        {"name": "add", "parameters": {"properties": {"n": {"type": "integer", "minimum": 1.0}}, "type": "object"}}
+    ]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"n": 1}}]}
+    rows = [{"messages": [{"role": "user", "content": f"{n}?"}, call], "tools": tools} for n in range(8)]
+    trained(tiny, rows, template="chatml").export("gguf")
+    assert "the same token ids for 5 of 5" in capsys.readouterr().out
 
 
 @needs("llama-server")
@@ -295,7 +307,7 @@ def test_ollama_writes_prompts_as_training_did(family, sums):
         [*CHATS, [{"role": "system", "content": "Be kind."}, *CHATS[-1]]],
     )
     cases = stock_cases(run.result, chats)
-    assert [heard.prompt for heard in in_ollama(path, Trial(cases, 1))] == [len(case.ids) for case in cases]
+    assert [heard.prompt for heard in in_ollama(path, CheckPrompts(cases, 1))] == [len(case.ids) for case in cases]
 
 
 @needs("ollama")

@@ -7,13 +7,14 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from stock import spec_of
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ftnb import Config, InputError
-from ftnb._architecture import model_config
+from ftnb.export._merge import merge, natural_dtype, write_merged
+from ftnb.models._config import model_config
 from ftnb.models._load import load_model, save_model
 from ftnb.models._tiny import tiny_model
-from ftnb.results._merge import merge, natural_dtype, write_merged
 
 IDS = torch.tensor([[5, 9, 270, 40, 271, 17, 100, 3, 64, 200, 31, 8]])
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -24,7 +25,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 def adapter_for(base, tokens=(), quant="none", precision="fp32", overrides=None, **lora):
     config = Config(model={"name": base, "quant": quant, "precision": precision, "overrides": overrides}, lora=lora)
-    model = load_model(config, model_config(config), torch.device("cpu"), tokens)
+    model = load_model(spec_of(config), torch.device("cpu"), new_tokens=tokens)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -40,14 +41,14 @@ def base_of(kind="llama", shard="5GB", **settings):
 
 def merged(config, dtype=torch.float32, **options):
     Path("merged").mkdir()
-    write_merged(merge(config, Path("adapter"), **options), Path("merged"), dtype)
+    write_merged(merge(spec_of(config), Path("adapter"), **options), Path("merged"), dtype)
     model, report = AutoModelForCausalLM.from_pretrained("merged", output_loading_info=True)
     assert not any(report.values())
     return model
 
 
 def stock(config, rows=None, **options):
-    base = AutoModelForCausalLM.from_pretrained(config.model.name, config=model_config(config), **options)
+    base = AutoModelForCausalLM.from_pretrained(config.model.name, config=model_config(config.model), **options)
     for module in base.modules():
         module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16
     if rows:
@@ -93,7 +94,7 @@ def test_merged_logits_equal_base_and_adapter(case):
     config = adapter_for(base_of(**base), **adapter)
     model = merged(config)
     assert_same_logits(model, stock(config))
-    assert model.config.tie_word_embeddings == model_config(config).tie_word_embeddings
+    assert model.config.tie_word_embeddings == model_config(config.model).tie_word_embeddings
     assert model.generation_config.eos_token_id[:2] == [2, 7]
     if case == "yarn":
         assert model.config.rope_parameters["factor"] == 4
@@ -170,7 +171,7 @@ def test_an_old_pickle_without_the_prefix():
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.bfloat16), ("fp16", torch.float16)])
 def test_the_default_is_16_bits(precision, dtype):
     config = adapter_for(base_of(), precision=precision)
-    assert natural_dtype(config, merge(config, Path("adapter"))) == dtype
+    assert natural_dtype(spec_of(config), merge(spec_of(config), Path("adapter"))) == dtype
     model = merged(config, dtype)
     assert {tensor.dtype for tensor in load_file("merged/model.safetensors").values()} == {dtype} == {model.dtype}
     assert_same_logits(model.float(), stock(config), atol=0.06)
@@ -187,4 +188,4 @@ def test_an_adapter_that_matches_nothing_is_refused(fault):
     )
     save_file(tensors, path)
     with pytest.raises(InputError, match=r"up_proj\.weight"):
-        merge(config, Path("adapter"))
+        merge(spec_of(config), Path("adapter"))

@@ -18,8 +18,9 @@ import ftnb
 from ftnb import InputError
 from ftnb.cli._chat import chat
 from ftnb.cli._main import _app
-from ftnb.results import _finish, _generate, _trained
-from ftnb.results._findings import run_evaluation
+from ftnb.evaluation._findings import run_evaluation
+from ftnb.inference import _generate, _saved
+from ftnb.launch import _finish
 from ftnb.run._folder import RunFolder
 
 HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=1"> {{ 7*7 }} $5 & \x1b[31m'
@@ -104,7 +105,7 @@ def test_a_finished_run_makes_only_what_is_missing(run, settings, monkeypatch):
     report, answers = run.path / "report.html", (run.path / "report.json").read_text()
     report.unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(_trained, "load_model", None)
+        patch.setattr(_saved, "load_model", None)
         again(settings)
         written = report.stat().st_mtime_ns
         again(settings)
@@ -119,7 +120,7 @@ def test_failures_at_the_end_leave_the_run_finished(run, settings, monkeypatch, 
     (run.path / "report.json").unlink()
     (run.path / "merged").mkdir()
     (run.path / "merged" / "mine.txt").write_text("mine")
-    monkeypatch.setattr(_trained, "load_model", lambda *_: 1 / 0)
+    monkeypatch.setattr(_saved, "load_model", lambda *_: 1 / 0)
     assert again(settings, merge=True).status == "finished" and run.result
     assert "run.merge asked for FAILED" in capsys.readouterr().out
     assert "No prompts were answered: ZeroDivisionError" in (run.path / "report.html").read_text()
@@ -214,7 +215,7 @@ def test_a_whole_model_answers_without_the_one_it_started_from(run):
     record["config"]["model"]["name"] = str(Path("gone").absolute())
     (run.path / "ftnb-run.json").write_text(json.dumps(record))
     (run.path / "config.yaml").unlink()
-    assert run.config.model.name.endswith("gone") and _trained.can_hold(RunFolder(run.path))
+    assert run.config.model.name.endswith("gone") and _saved.can_hold(RunFolder(run.path))
     assert run.chat("Knock 1") == "Who's there?"
 
 

@@ -1,14 +1,14 @@
 """What GRPO's rewards are shown."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import GenerationMixin
 
 import ftnb
 from ftnb.models._tiny import save_tiny, tiny_tokenizer
+from ftnb.training._policy import ModelPolicy
 
 ANSWER = "a<|im_start|>b"
 PARSER = {"defaults": {"role": "assistant"}, "start_anchor": "assistant\n", "fields": {"content": {}}}
@@ -24,16 +24,15 @@ def test_rewards_see_all_but_the_stop_token(form, marker, parser, monkeypatch):
     tokenizer.response_template = parser
     tokenizer.save_pretrained(model)
 
-    def generate(self, input_ids, **_):
-        ends = ["<|im_end|><|endoftext|>", "<|eos|><|endoftext|>", "<|endoftext|><|endoftext|>"]
-        answers = [tokenizer.encode(ANSWER + ends[at % 3]) for at in range(len(input_ids))]
-        return torch.cat([input_ids, torch.tensor(answers)], dim=1)
+    def sample(self, prompts, sampling, seed):
+        ends = cycle(["<|im_end|>", "<|eos|>"])
+        return [[tokenizer.encode(ANSWER + next(ends)) for _ in range(sampling.answers)] for _ in prompts]
 
     def spy(completions):
         seen.extend(completions)
         return [0] * len(completions)
 
-    monkeypatch.setattr(GenerationMixin, "generate", generate)
+    monkeypatch.setattr(ModelPolicy, "sample", sample)
     turns = [(f"Say {n}", ANSWER + marker) for n in range(3)]
     rows = [
         {"prompt": asked, "response": answer}

@@ -22,9 +22,9 @@ from ftnb.run import _lock
 from ftnb.run._checkpoints import require_space, save_checkpoint, verified
 from ftnb.run._folder import RunFolder, require_writable
 from ftnb.run._identity import Identity
-from ftnb.run._pause import Cadence, pausing
+from ftnb.run._pause import IntervalTimer, pausing
 from ftnb.run._record import checkpoints_in
-from ftnb.run._resume import Start, begin
+from ftnb.run._resume import ResumePoint, begin
 
 HOLD = """
 import time
@@ -43,7 +43,7 @@ with folder.claim(), pausing(folder, None, 0) as pause:
 @pytest.fixture
 def folder():
     with (folder := RunFolder("run")).claim():
-        begin(folder, Start(), Config(model="owner/tiny"), Identity("tokens", 24, 100))
+        begin(folder, ResumePoint(), Config(model="owner/tiny"), Identity("tokens", 24, 100))
     return folder
 
 
@@ -86,10 +86,10 @@ def test_a_live_launch_blocks_and_a_killed_one_does_not(folder, holder):
 
 
 def test_racing_launches_never_share_the_folder():
-    together, inside, most = threading.Barrier(6), [], []
+    process_group, inside, most = threading.Barrier(6), [], []
 
     def race(_):
-        together.wait()
+        process_group.wait()
         try:
             with RunFolder("run").claim():
                 inside.append(1)
@@ -260,10 +260,10 @@ def test_the_time_limit_counts_from_the_launch_on_any_thread(folder):
 
 
 def test_cadences():
-    assert not any(Cadence(0).due(step) for step in range(5)) and Cadence("5").due(10)
+    assert not any(IntervalTimer(0).due(step) for step in range(5)) and IntervalTimer("5").due(10)
     for wrong in (-1, "often", 1.5):
         with pytest.raises(InputError, match="no interval"):
-            Cadence(wrong)
+            IntervalTimer(wrong)
 
 
 def test_status_of_a_dead_run(folder, cli):

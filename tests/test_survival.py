@@ -16,13 +16,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import PreTrainedModel
 
 import ftnb
-from ftnb.api import _supervised
-from ftnb.engine import _learner, _scorer
 from ftnb.hardware._machine import Hardware
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
+from ftnb.scoring._log_probs import LogProbModel
+from ftnb.training._optimizer import LossScale
+from ftnb.training._step import TrainStep
 
 STEPS = 12
 
@@ -82,7 +84,7 @@ def test_every_launch_gets_further_however_short_its_time(train):
 
 
 def test_the_loss_scale_is_restored(train, monkeypatch):
-    monkeypatch.setattr(_learner, "LossScale", lambda kind=_learner.LossScale: kind(2.0**30))
+    monkeypatch.setattr(LossScale.__init__, "__defaults__", (2.0**30, 0))
     half = {"model.precision": "fp16"}
     train(**half, **stop_at(2))
     run = train(**half, **stop_at(3))
@@ -126,7 +128,7 @@ def test_a_finished_run_returns_at_once_and_more_steps_extend_it(train, monkeypa
     steady = {"train.schedule": "constant", "train.warmup": 0}
     train(**steady)
     with monkeypatch.context() as patch:
-        patch.setattr(_supervised, "set_up", lambda *_: pytest.fail("loaded the model"))
+        patch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("loaded the model"))
         assert train(**steady).status == "finished"
     longer = steady | {"train.steps": STEPS + 4}
     assert weights(train(**longer)) == weights(train("unbroken", **longer))
@@ -166,34 +168,30 @@ def test_stopping_early_with_the_best_checkpoint(train):
 
 
 def failing_when(monkeypatch, condition, where="forward", error=None):
-    """Makes a micro-batch raise `error`, by default out of memory, when `condition(scorer, tokens)` holds."""
-    forward = _scorer.Scorer.forward
+    """Makes a micro-batch raise `error`, by default out of memory, when `condition(model, tokens, recompute)` holds."""
+    forward = LogProbModel.forward
 
     def fail(*_):
         raise error or torch.OutOfMemoryError("CUDA out of memory")
 
-    def patched(scorer, batch, weight):
-        scores = forward(scorer, batch, weight)
-        if (
-            scorer.training
-            and not torch._guards.detect_fake_mode()
-            and condition(scorer, batch.inputs["input_ids"].numel())
-        ):
+    def patched(model, batch, weights=None, temperature=1, recompute=0):
+        scores, is_real = forward(model, batch, weights, temperature, recompute), not torch._guards.detect_fake_mode()
+        if model.training and is_real and condition(model, batch.inputs["input_ids"].numel(), recompute):
             if where == "forward":
                 fail()
             # Some gradients are in place by the time that this one is reached.
-            first = next(parameter for parameter in scorer.parameters() if parameter.requires_grad)
+            first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
             hook = first.register_hook(lambda _: (hook.remove(), fail()))
         return scores
 
-    monkeypatch.setattr(_scorer.Scorer, "forward", patched)
+    monkeypatch.setattr(LogProbModel, "forward", patched)
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_of_memory_leaves_the_losses_as_they_were(train, monkeypatch, where):
     roomy, steps = {"fit.micro_tokens": 4096, "fit.recompute": 0}, []
     unbroken = train("unbroken", **roomy)
-    failing_when(monkeypatch, lambda scorer, tokens: steps and (tokens > 100 or scorer.recompute < 1), where)
+    failing_when(monkeypatch, lambda _, tokens, recompute: steps and (tokens > 100 or recompute < 1), where)
     run = train(**roomy, **at(3, lambda: steps.append(3)))
     assert losses(run) == pytest.approx(losses(unbroken), rel=1e-4)
     assert 2 <= notices(run).count("Out of memory") <= 4  # the tighter setting was kept
@@ -211,7 +209,7 @@ def test_an_example_that_cannot_fit_is_named_and_the_work_is_saved(train, monkey
     rows = [{"prompt": "Hi", "response": "x" * (500 if line == 10 else line)} for line in range(1, 17)]
     ordered = {"data": rows, "data.shuffle": False, "data.eval_size": 0}
     with monkeypatch.context() as patch, pytest.raises(ftnb.InputError, match=r"10, of 5\d\d tokens.*data.max_length"):
-        failing_when(patch, lambda _, tokens: tokens > 400)
+        failing_when(patch, lambda _, tokens, __: tokens > 400)
         train(**ordered)
     assert ftnb.Run("run").status == "failed"
     assert train(**ordered).metrics("start")[-1]["step"] == 2
@@ -231,7 +229,7 @@ def test_the_fall_back_to_fp32_is_planned_again(train, loud, monkeypatch):
     settings = {"model": loud, "data": rows, "data.eval_size": 0, "train.batch_size": 8, "train.steps": 1}
     half = ftnb.plan(**settings, **{"model.precision": "fp16"})
     snug = Hardware(ram=round(2.001 * (half.peak_gib + half.margin_gib) * 2**30))  # on a CPU, speed may use half
-    monkeypatch.setattr("ftnb.hardware._machine.detect", lambda: snug)
+    monkeypatch.setattr("ftnb.launch._launch.detect", lambda: snug)
     (fallen,), (wide,) = (
         train(precision, **settings, **{"model.precision": precision}).metrics("start")
         for precision in ("fp16", "fp32")
@@ -249,15 +247,14 @@ def test_activations_beyond_fp16_are_computed_in_fp32(train, loud):
 
 
 def poisoning(monkeypatch, steps):
-    step = _learner.Learner.step
+    step = TrainStep.__call__
 
-    def patched(learner, number, *args, **kwargs):
-        with learner.scorer.layers[0].register_forward_hook(
-            lambda _, __, out: out * torch.nan if number in steps else out
-        ):
-            return step(learner, number, *args, **kwargs)
+    def patched(train_step, groups, state, rate):
+        layer = train_step.policy.model.layers[0]
+        with layer.register_forward_hook(lambda _, __, out: out * torch.nan if state.done + 1 in steps else out):
+            return step(train_step, groups, state, rate)
 
-    monkeypatch.setattr(_learner.Learner, "step", patched)
+    monkeypatch.setattr(TrainStep, "__call__", patched)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -298,7 +295,7 @@ def test_weights_that_an_update_broke_are_never_saved(train):
 @pytest.mark.parametrize("error", [ValueError("a bug"), KeyboardInterrupt()], ids=type)
 def test_the_model_is_free_while_the_error_is_still_held(train, monkeypatch, error):
     held = []
-    failing_when(monkeypatch, lambda scorer, _: held.extend(map(weakref.ref, scorer.parameters())) or True, error=error)
+    failing_when(monkeypatch, lambda model, *_: held.extend(map(weakref.ref, model.parameters())) or True, error=error)
     gc.disable()
     try:
         with pytest.raises(type(error)) as caught:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import trl
 import yaml
 from peft import AutoPeftModelForCausalLM, PeftModel
-from stock import stock_step
+from stock import sequences_in, stock_step
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BitsAndBytesConfig
 
 import ftnb
-from ftnb.data._prepare import prepare
+from ftnb.evaluation._held_out import config_data
 from ftnb.models._tiny import save_tiny, tiny_tokenizer
 
 SHORT = {"train.batch_size": 4, "train.steps": 8, "train.lr": 3e-3, "data.eval_size": 4, "run.eval_every": 2}
@@ -73,7 +74,7 @@ def test_a_whole_run_equals_a_loop_written_with_stock_libraries(tiny, sums):
         method="full",
         train=settings | {"weight_decay": 0.5, "max_grad_norm": 0.5},
     )
-    examples, model = prepare(run.config, print).train, AutoModelForCausalLM.from_pretrained(tiny)
+    examples, model = sequences_in(config_data(run.config, print).train), AutoModelForCausalLM.from_pretrained(tiny)
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.5 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, lr=1e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=5)
@@ -98,7 +99,7 @@ def test_stock_peft_gets_the_logged_loss_from_the_adapter(tiny, sums):
     base = AutoModelForCausalLM.from_pretrained(tiny, quantization_config=nf4, device_map="cpu")
     model, held_out = (
         PeftModel.from_pretrained(base, run.result, is_trainable=True),
-        prepare(run.config, print).held_out,
+        sequences_in(config_data(run.config, print).held_out),
     )
     loss, _ = stock_step(model.train(), [held_out[index] for index in range(4)])
     assert loss == pytest.approx(run.metrics("eval")[-1]["loss"], rel=1e-4)
@@ -216,3 +217,18 @@ def test_help_and_settings_need_no_torch():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "ftnb.cli._train" in loaded
     assert not {"torch", "transformers"} & set(loaded)
+
+
+def test_an_agent_chats_rewritten_turns_are_computed_as_one_tree(tiny):
+    template = Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja"
+    turns = [
+        {"role": role, "content": f"{role} {n} " * 9, **({"reasoning_content": "Hmm."} if role == "assistant" else {})}
+        for n in range(6)
+        for role in ("user", "assistant")
+    ]
+    rows = [{"messages": [{"role": "system", "content": name * 90}, *turns]} for name in "ab"]
+    data = {"path": rows, "template": str(template), "eval_size": 0}
+    run = ftnb.train(model=tiny, data=data, train={"batch_size": 1}, run={"report_time": 0})
+    for step, group in zip(run.metrics(), config_data(run.config, print).train, strict=True):
+        nodes = len({tuple(one.ids[:end]) for one in group.sequences for end in range(1, len(one.ids) + 1)})
+        assert len(group.sequences) == 6 and step["computed_tokens"] == nodes < step["tokens"] / 2

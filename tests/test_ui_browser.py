@@ -148,7 +148,7 @@ def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
     start.click()
     says(status, "Starting")
     look(page, "5-starting", form)
-    curve = "document.querySelector('svg[aria-label=Loss]')?.innerHTML"
+    curve = "document.querySelector('.ftnb-board img')?.src"
     drawn = page.wait_for_function(curve).json_value()
     page.wait_for_function(f"drawn => {curve} != drawn", arg=drawn)
     pause.click()

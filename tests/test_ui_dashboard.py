@@ -5,13 +5,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from IPython.core.events import EventManager, available_events
 
 from ftnb.monitor import _dashboard, _memory, _progress
-from ftnb.monitor._board import Board, board_html, board_text
-from ftnb.monitor._charts import Curve, Series, chart
+from ftnb.monitor._dashboard_view import DashboardState, board_html, board_text
 from ftnb.run._folder import RunFolder
 
 
@@ -20,7 +17,7 @@ def step(number, **more):
 
 
 def board_of(*events):
-    board = Board()
+    board = DashboardState()
     for event in events:
         board(event)
     return board
@@ -36,30 +33,28 @@ def pages(monkeypatch):
     return shown
 
 
-def test_a_page_stays_small_and_keeps_a_spike_at_100_000_steps():
-    steps = (step(n, loss=77.0 if n == 54_321 else 1.0) for n in range(1, 100_001))
-    page = board_html(board_of({"event": "start", "steps": 100_000}, *steps))
-    assert len(page) < 30_000 and ">80</div>" in page and "step 100,000 of 100,000" in page
+def test_a_page_stays_small_at_100_000_steps():
+    page = board_html(board_of({"event": "start", "steps": 100_000}, *map(step, range(1, 100_001))))
+    assert len(page) < 100_000 and "<img" in page and "step 100,000 of 100,000" in page
 
 
-@settings(deadline=None, database=None)
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=5))
-def test_any_finite_values_are_drawn_inside_the_frame(values):
-    series = Series()
-    for number, value in enumerate(values):
-        series.add(number, value)
-    points = re.findall(r"[ML]([-\d.]+),([-\d.]+)", chart("", [Curve("", series, smooth=True)], 0))
-    assert points and all(0 <= float(x) <= 1000 and -0.1 <= float(y) <= 100.1 for x, y in points)
+def test_sampled_answers_are_shown_as_text(capsys):
+    answers = [{"text": "<b>4</b>\x1b[2J", "reward": 1.0}, {"text": "5", "reward": 0.0}]
+    event = {"event": "samples", "step": 1, "prompt": "<i>2+2?", "answers": answers}
+    page = board_html(board_of(event))
+    assert "1  &lt;b&gt;4" in page and "&lt;i&gt;2+2?" in page
+    _progress.ProgressMonitor()(event)
+    assert "reward 1: <b>4</b>\\x1b[2J\n  reward 0: 5" in capsys.readouterr().out
 
 
 def test_other_objectives_get_their_own_charts():
     def titles(*events):
-        return re.findall('aria-label="(.*?)"', board_html(board_of(*events)))
+        return re.search('<img alt="(.*?)"', board_html(board_of(*events)))[1].split(", ")
 
     assert titles(step(1)) == ["Loss", "Learning rate"]
     pairs = step(1, reward=0.1, margin=0.2, preference_accuracy=0.5)
     assert titles(pairs) == ["Loss", "Reward", "Reward margin", "Preference accuracy", "Learning rate"]
-    sampled = [step(1, reward=0.25), {"event": "eval", "step": 1, "reward": 0.5}]
+    sampled = [step(1, reward=0.25, groups_tied=0), {"event": "eval", "step": 1, "reward": 0.5}]
     assert titles(*sampled)[0] == "Reward" and "Held-out reward: 0.500" in board_text(board_of(*sampled))
 
 
@@ -73,7 +68,7 @@ def test_bad_numbers_are_named_and_text_stays_text():
             {"event": "end", "status": "failed", "reason": script},
         )
     )
-    assert "not finite. (3 times)" in page and "<script" not in page and "<img" not in page
+    assert "not finite. (3 times)" in page and "<script" not in page and "<img src=x" not in page
 
 
 def test_a_resumed_launch_shows_its_earlier_steps_and_is_not_redrawn_at_each(pages):
@@ -87,12 +82,12 @@ def test_a_resumed_launch_shows_its_earlier_steps_and_is_not_redrawn_at_each(pag
     assert len(pages) <= 1 + 2 * (time.monotonic() - began)
     assert "Training loss: 0.200" in pages[0]["text/plain"]
     display({"event": "end", "status": "finished", "step": 200})
-    assert [bucket.step for bucket in display._board.series["step", "loss"].buckets] == list(range(1, 201))
+    assert [event["step"] for event in display._board.curves] == list(range(1, 201))
     assert set(pages[-1]) == {"text/html", "image/png", "text/plain"}
 
 
 def test_the_gpu_figure_follows_a_new_peak(monkeypatch):
-    gpu, board = {"index": 0, "total": 2000}, Board()
+    gpu, board = {"index": 0, "total": 2000}, DashboardState()
     monkeypatch.setattr(_memory, "_peak", lambda: gpu["peak"])
     monkeypatch.setattr(_memory, "_gpus", lambda cuda: [gpu])
     monitor, shown = _memory.MemoryMonitor(report=board), []

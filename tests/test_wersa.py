@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
 
 from ftnb import WersaConfig, WersaForCausalLM
-from ftnb.engine._meter import Meter
-from ftnb.engine._probe import choose_route
-from ftnb.engine._scorer import Route
+from ftnb.planner._memory_tracker import MemoryTracker
+from ftnb.scoring._log_probs import KernelConfig
+from ftnb.scoring._probe import choose_kernels
 
 CHUNK = 8
 SIZES = {"vocab_size": 40, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 32}
@@ -168,10 +168,10 @@ def test_16_bits_stay_finite_and_close_over_a_long_text(dtype, autocast):
 
 def loss_gradients_and_peak(model, ids):
     torch.manual_seed(0)
-    with Meter([]) as meter:
+    with MemoryTracker([]) as tracker:
         loss = model(ids, labels=ids).loss
         gradients = torch.autograd.grad(loss, list(model.parameters()))
-    return loss, gradients, meter.peak
+    return loss, gradients, tracker.peak
 
 
 def test_recomputation_saves_memory_and_changes_nothing():
@@ -217,5 +217,7 @@ def test_what_would_give_wrong_numbers_is_refused():
 
 def test_the_engine_pads_it_and_chunks_its_loss_without_a_notice():
     notices = []
-    assert choose_route(wersa(), torch.float32, Route(), tokens(40).numpy(), notices.append) == Route(flat=False)
+    assert choose_kernels(wersa(), torch.float32, KernelConfig(), tokens(40).numpy(), notices.append) == KernelConfig(
+        flat=False
+    )
     assert notices == []

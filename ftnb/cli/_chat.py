@@ -30,7 +30,7 @@ def _turns() -> Iterator[str]:
         if line.strip():
             yield line
 
-# %% ../../nbs/cli/07_chat.ipynb #ea6948a6
+# %% ../../nbs/cli/07_chat.ipynb #fd80a232
 def chat(
     run: RunPath,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the trained default.")] = None,
@@ -46,9 +46,9 @@ def chat(
     (folder := open_run(run, model, trust_remote_code)).config()
     if raw and system:
         raise InputError("--raw applies no template, so it has no place for --system. Leave one out.")
-    from ftnb.results._ask import Talk
+    from ftnb.inference._chat import ChatSession
 
-    talk = Talk(folder, system, lambda piece: print(piece, end="", flush=True), raw)
+    talk = ChatSession(folder, system, lambda piece: print(piece, end="", flush=True), raw)
     for line in _turns():
         if line.strip() == "/new":
             talk.reset()

@@ -15,14 +15,14 @@ import typer
 
 from ._common import AsJson, Settings, print_json
 
-# %% ../../nbs/cli/03_check.ipynb #c7f9b280
+# %% ../../nbs/cli/03_check.ipynb #96eda920
 def _print(audit: Any, as_json: bool) -> None:
     if as_json:
         print_json(audit.to_dict)
         return
-    print(audit._text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), flush=True)
+    print(audit.to_text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), flush=True)
 
-# %% ../../nbs/cli/03_check.ipynb #9aef9d20
+# %% ../../nbs/cli/03_check.ipynb #f1608a10
 def check(
     settings: Settings = None,
     as_json: AsJson = False,
@@ -30,17 +30,17 @@ def check(
 ) -> None:
     "Show what would be learned from the data. Needs only the tokenizer."
     from ftnb.config._pairs import from_arguments
-    from ftnb.data._sources import require_data
+    from ftnb.data.readers._sources import require_data
 
     config = from_arguments(settings or [])
     require_data(config.data)  # before the slow imports
-    from ftnb.api._check import check as audit_of
-    from ftnb.data._audit import Refused
+    from ftnb.api._inspect import check as audit_of
+    from ftnb.data._auditing import DataRefused
 
     try:
         with redirect_stdout(sys.stderr):
             audit = audit_of(config, show=show)
-    except Refused as refused:
+    except DataRefused as refused:
         if as_json or (refused.audit and refused.audit.kept):  # with nothing kept, the error says it all
             _print(refused.audit, as_json)
         raise

@@ -43,11 +43,11 @@ def _scoreboard(answers: list[dict[str, Any]]) -> str:
         lines.append(f"{when:>8}  {right} of {len(answers)} ({right / len(answers):.0%})")
     return printable("\n".join(lines))
 
-# %% ../../nbs/cli/13_demo.ipynb #171dd8f1
+# %% ../../nbs/cli/13_demo.ipynb #f41bc670
 def demo() -> None:
     "Fine-tune a small model on synthetic data, and show its answers before and after."
     from ftnb.api._train import train
-    from ftnb.results._findings import saved_answers
+    from ftnb.evaluation._findings import saved_answers
     from ftnb.run._folder import RunFolder
 
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"

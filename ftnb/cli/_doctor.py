@@ -17,14 +17,14 @@ from ._common import AsJson, Settings, print_json
 # %% ../../nbs/cli/12_doctor.ipynb #b0fe850a
 _Verify = Annotated[bool, typer.Option("--verify", help="Also prove this machine on toy models, in about a minute.")]
 
-# %% ../../nbs/cli/12_doctor.ipynb #51b0754a
+# %% ../../nbs/cli/12_doctor.ipynb #c74a307a
 def doctor(settings: Settings = None, verify: _Verify = False, as_json: AsJson = False) -> None:
     "Check this machine, and say how to mend what is wrong."
-    from ftnb.api import _doctor
+    from ftnb.api import _inspect
     from ftnb.config._pairs import from_arguments
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        found = _doctor.doctor(from_arguments(settings or []), verify=verify)
+        found = _inspect.doctor(from_arguments(settings or []), verify=verify)
     print_json(found.to_dict) if as_json else print(found)
     if not found.ok:
         raise typer.Exit(2 if any(finding.status == "fault" for finding in found.findings) else 1)

@@ -13,7 +13,7 @@ import typer
 
 from ._common import AsJson, BaseModel, RunPath, Trust, print_json
 
-# %% ../../nbs/cli/06_eval.ipynb #ae50a96d
+# %% ../../nbs/cli/06_eval.ipynb #71b7c715
 def eval(
     run: RunPath,
     data: Annotated[str | None, typer.Argument(help="Examples to score. By default, the run's held-out rows.")] = None,
@@ -28,7 +28,7 @@ def eval(
 ) -> None:
     "Compare the trained model with its base, on the held-out rows or another file."
     from ftnb.api._run import Run
-    from ftnb.results._findings import as_text
+    from ftnb.evaluation._findings import as_text
 
     opened = Run(run, model=model, trust_remote_code=trust_remote_code)
     path = data and data.removeprefix("data=")  # as `ftnb train` takes it

@@ -18,18 +18,18 @@ _Gpu = Annotated[
     typer.Option(help="Plan for another machine: t4, 2xt4, p100, l4, a100, h100, 8xh200, or a size in GiB."),
 ]
 
-# %% ../../nbs/cli/04_plan.ipynb #85efdf59
+# %% ../../nbs/cli/04_plan.ipynb #0d2f91ca
 def plan(settings: Settings = None, gpu: _Gpu = None, as_json: AsJson = False) -> None:
     "See whether a run fits, and how long it takes, before downloading."
-    from ftnb.api import _plan
+    from ftnb.api import _inspect
     from ftnb.config._pairs import from_arguments
     from ftnb.hardware._named import named_machine
 
     config = from_arguments(settings or [])
     if gpu is not None:
         named_machine(gpu)  # a misspelt name is refused before the wait
-    preload("ftnb.engine._choose")
+    preload("ftnb.launch._plan")
     if as_json:
-        print_json(lambda: _plan.plan(config, gpu=gpu).to_dict())
+        print_json(lambda: _inspect.plan(config, gpu=gpu).to_dict())
     else:
-        print(_plan.plan(config, gpu=gpu))
+        print(_inspect.plan(config, gpu=gpu))

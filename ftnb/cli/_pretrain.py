@@ -16,7 +16,7 @@ from .._errors import InputError
 def _flag(name: str, meaning: str, least: int | None = None) -> Any:
     return typer.Option(f"--{name}", help=meaning, min=least)
 
-# %% ../../nbs/cli/11_pretrain.ipynb #ee0bb985
+# %% ../../nbs/cli/11_pretrain.ipynb #51e99911
 def pretrain(
     settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Any other settings.")] = None,
     dataset_path: Annotated[str | None, _flag("dataset_path", "A Dataset folder with input_ids, or text.")] = None,
@@ -36,7 +36,7 @@ def pretrain(
     "Train a WERSA model from random weights."
     from ftnb.api import _train
     from ftnb.config._config import Config
-    from ftnb.config._older import whole_batch
+    from ftnb.config._legacy import whole_batch
     from ftnb.config._pairs import with_pairs
     from ftnb.config._recipes import recipe_file
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['push']
 
-# %% ../../nbs/cli/09_push.ipynb #4bd28aab
+# %% ../../nbs/cli/09_push.ipynb #281c525e
 from typing import Annotated
 
 import typer

@@ -5,79 +5,30 @@
 # %% auto #0
 __all__ = ['status']
 
-# %% ../../nbs/cli/05_status.ipynb #1e4172b0
-import time
-from dataclasses import asdict
+# %% ../../nbs/cli/05_status.ipynb #5891e954
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from .._errors import InputError, printable
 from ._common import AsJson, print_json
 
-# %% ../../nbs/cli/05_status.ipynb #6901eded
-def _facts(path: Path) -> dict[str, Any]:
-    from ftnb.config._config import RECORD
-    from ftnb.monitor._pace import Pace
-    from ftnb.run._folder import RunFolder
-
-    folder = RunFolder(path)
-    if not folder.exists and (inside := sorted(str(record.parent) for record in path.glob(f"*/{RECORD}"))):
-        raise InputError(f"{path} is not a run, but holds some. Name one of them:\n  " + "\n  ".join(inside))
-    events, record, pace = folder.events(), folder.record(), Pace()
-    now = folder.status(events)
-    for event in [event for event in events if event["event"] == "step"][-51:]:
-        pace.add(event)
-    result = folder.result() if now.state == "finished" else None
-    return asdict(now) | {
-        "model": record.config.model.name if record else None,
-        "tokens_per_second": pace.tokens_per_second(),
-        "seconds_left": pace.seconds_for(now.steps - now.step) if now.steps and now.state != "finished" else None,
-        "memory": next((event for event in reversed(events) if event["event"] == "memory"), None),
-        "result": str(result) if result else None,
-    }
-
-# %% ../../nbs/cli/05_status.ipynb #d58fcfeb
-def _lines(facts: dict[str, Any]) -> list[str]:
-    from ftnb.monitor._console import duration_text
-    from ftnb.monitor._memory import memory_text
-    from ftnb.monitor._progress import how_to_go_on
-
-    def known(key: str, form: str) -> str | None:
-        return None if facts[key] is None else form.format(facts[key])
-
-    state, held_out, first = facts["state"], known("eval_loss", "{:.4f}"), known("first_eval_loss", "{:.4f}")
-    rows = {
-        "state": state + (known("reason", ": {}") or ""),
-        "model": facts["model"],
-        "step": f"{facts['step']:,}" + (known("steps", " of {:,}") or ""),
-        "loss": known("loss", "{:.4f}"),
-        "held-out loss": f"{held_out}, from {first}" if held_out and first and first != held_out else held_out,
-        "speed": known("tokens_per_second", "{:,.0f} tokens/s"),
-        "time left": facts["seconds_left"] and duration_text(facts["seconds_left"]),
-        "checkpoint": known("checkpoint", "step {:,}") or "none",
-        "result": facts["result"],
-        "last heard": facts["updated"] and f"{duration_text(max(time.time() - facts['updated'], 0))} ago",
-    }
-    lines = [f"{name:<15}{value}" for name, value in rows.items() if value]
-    lines += [memory_text(facts["memory"])] if facts["memory"] else []
-    return lines + ([how_to_go_on()] if state in ("paused", "died") or facts["reason"] == "interrupted" else [])
-
-# %% ../../nbs/cli/05_status.ipynb #806775cb
+# %% ../../nbs/cli/05_status.ipynb #2d947270
 def status(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
     as_json: AsJson = False,
     pause: Annotated[bool, typer.Option("--pause", help="Ask the run to save and pause after its step.")] = False,
 ) -> None:
     "Show how a run stands."
+    from ftnb.monitor._status import run_status, status_lines
     from ftnb.run._folder import RunFolder
 
-    facts = _facts(run)
+    facts = run_status(run)
     if pause and facts["state"] != "running":
         raise InputError(f"{run} is not running, so there is nothing to pause. Its state is {facts['state']}.")
     if pause:
         RunFolder(run).request_stop()
     if as_json:
         return print_json(lambda: facts)
-    print(printable("\n".join(_lines(facts) + ["Asked it to save and pause."] * pause)))
+    print(printable("\n".join(status_lines(facts) + ["Asked it to save and pause."] * pause)))

@@ -15,17 +15,16 @@ import typer
 from .._errors import InputError
 from ._common import Settings, preload
 
-# %% ../../nbs/cli/02_train.ipynb #5f09bcbe
+# %% ../../nbs/cli/02_train.ipynb #7f2c46bf
 def train(
     settings: Settings = None,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="Another way to name the YAML file.")] = None,
 ) -> None:
     "Start a run, or carry it on: the same command resumes."
-    from ftnb.api._arguments import to_config
-    from ftnb.api._train import train_since
     from ftnb.config._config import Config
     from ftnb.config._pairs import from_arguments, with_pairs
-    from ftnb.data._sources import require_data
+    from ftnb.data.readers._sources import require_data
+    from ftnb.launch._arguments import to_config
 
     started, arguments = time.monotonic(), settings or []
     if config and arguments and "=" not in arguments[0]:
@@ -33,5 +32,7 @@ def train(
     asked = with_pairs(Config.load(config), arguments) if config else from_arguments(arguments)
     if "RANK" not in os.environ:  # ranks look for it together, so that only one speaks
         require_data(asked.data)
-    preload("ftnb.api._launch")
+    preload("ftnb.launch._launch")
+    from ftnb.launch._launch import train_since
+
     train_since(started, to_config(asked, {}))

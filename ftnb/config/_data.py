@@ -67,7 +67,7 @@ def _length(value: object) -> object:
         raise ValueError("Use auto or a whole number from 2 up.")
     return value
 
-# %% ../../nbs/config/01_data.ipynb #f80e6e8d
+# %% ../../nbs/config/01_data.ipynb #e00af014
 class DataSettings(Section):
     "The examples to learn from."
 
@@ -98,7 +98,8 @@ class DataSettings(Section):
     )
     weight_keys: list[str] = Field(
         ["loss", "training", "train", "weight", "loss_weight"],
-        description="An answer isn't learned if the first of these keys that its message has is 0 or false.",
+        description="An answer isn't learned if any of these keys in its message is 0 or false. "
+        "Of a/b, only the first that it has counts.",
     )
     special_tokens: Literal["text", "parse"] = Field(
         "text", description="A special token's text in a message stays text. parse reads it as that token."

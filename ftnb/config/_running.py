@@ -29,7 +29,7 @@ def _report_time(value: object) -> str:
 
 _ReportTime = Annotated[str, BeforeValidator(_report_time)]
 
-# %% ../../nbs/config/03_running.ipynb #afb9d2eb
+# %% ../../nbs/config/03_running.ipynb #aadd9e5f
 class RunSettings(Section):
     "Saving, pausing and reporting."
 
@@ -46,9 +46,9 @@ class RunSettings(Section):
     log_every: Interval = Field(50, description="Steps or time between progress lines, when there is no terminal.")
     keep: Count = Field(2, description="How many of the newest checkpoints to keep.")
     keep_best: bool = Field(
-        False, description="Also keep the checkpoint with the lowest held-out loss, and make it the result."
+        False, description="Make the weights with the best held-out score the result, not the last step's."
     )
-    patience: Count | None = Field(None, description="Finish after this many evaluations without a lower loss.")
+    patience: Count | None = Field(None, description="Finish after this many evaluations without a better score.")
     report_time: _ReportTime = Field(
         "auto",
         description="The most time that the report spends answering held-out prompts, such as 5m. 0 answers none. "
@@ -73,7 +73,7 @@ def _layers(value: object) -> object:
         raise ValueError("Use auto, all, or a count of layers from 0 up.")
     return 0 if value == "none" else value
 
-# %% ../../nbs/config/03_running.ipynb #280acc0d
+# %% ../../nbs/config/03_running.ipynb #6d22ca97
 class FitSettings(Section):
     "How the run fits on this machine."
 
@@ -81,7 +81,9 @@ class FitSettings(Section):
     recompute: Annotated[Literal["auto", "all"] | int, BeforeValidator(_layers)] = Field(
         "auto", description="How many layers to recompute in the backward pass: a count, all or auto."
     )
-    share_prefix: bool = Field(True, description="Compute what a micro-batch's examples begin with only once.")
+    share_prefix: bool = Field(
+        True, description="Compute each beginning that a micro-batch's sequences share only once."
+    )
     tuned: bool = Field(True, description="false uses the model's own layers and attention, on padded batches.")
     devices: AutoOrCount = Field("auto", description="How many GPUs to use; without GPUs, how many CPU processes.")
     strategy: Literal["auto", "ddp", "fsdp"] = Field(

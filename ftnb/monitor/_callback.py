@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['measures', 'AsCallback']
 
-# %% ../../nbs/monitor/01_callback.ipynb #ee0a48e7
+# %% ../../nbs/monitor/01_callback.ipynb #dd82d115
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..run._events import Event, Listener
+from ..run._events import Listener, LogEntry
 
 # %% ../../nbs/monitor/01_callback.ipynb #919bbd31
 _NAMES = {
@@ -25,8 +25,8 @@ _NAMES = {
     "kl": "kl",
 }
 
-# %% ../../nbs/monitor/01_callback.ipynb #90e02531
-def measures(logs: Mapping[str, Any], prefix: str = "") -> Event:
+# %% ../../nbs/monitor/01_callback.ipynb #7c6bd68e
+def measures(logs: Mapping[str, Any], prefix: str = "") -> LogEntry:
     "A trainer's `logs` under the names that ftnb's events use. Those of an evaluation have the `prefix` eval_."
     values = {key.removeprefix(prefix): value for key, value in logs.items() if key.startswith(prefix)}
     found = {name: values[key] for key, name in _NAMES.items() if key in values}
@@ -39,10 +39,10 @@ def measures(logs: Mapping[str, Any], prefix: str = "") -> Event:
     each = {key.split("/")[1]: value for key, value in values.items() if key.startswith("rewards/") and "/mean" in key}
     return found | ({f"reward_{name}": value for name, value in each.items()} if len(each) > 1 else {})
 
-# %% ../../nbs/monitor/01_callback.ipynb #81891ed6
+# %% ../../nbs/monitor/01_callback.ipynb #c96fa9e4
 class _Hooks:
     def __init__(self, emit: Listener) -> None:
-        self._emit, self._known = emit, Event()
+        self._emit, self._known = emit, LogEntry()
         self._began, self._seconds = time.perf_counter(), 0.0
         self._waiting, self._tokens = False, 0.0
         self._counted: tuple[int, float] | None = None  # a step, and the tokens up to it
@@ -89,11 +89,11 @@ class _Hooks:
         counts = {"epoch": state.epoch, "seconds": self._seconds} | ({"tokens": self._tokens} if self._tokens else {})
         self._emit({"event": "step", "step": state.global_step, **self._known, **counts})
 
-# %% ../../nbs/monitor/01_callback.ipynb #a2350f32
+# %% ../../nbs/monitor/01_callback.ipynb #63e98576
 class AsCallback:
     "Makes a listener a callback for transformers' `Trainer` too. With several processes, only the first listens."
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: LogEntry) -> None:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Callable[..., None]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_memory', 'memory_text', 'MemoryMonitor']
 
-# %% ../../nbs/monitor/02_memory.ipynb #d89c81f4
+# %% ../../nbs/monitor/02_memory.ipynb #01bf46af
 import os
 import shutil
 import sys
@@ -17,8 +17,8 @@ import psutil
 from ._callback import AsCallback
 from ._console import say
 from ..run._checkpoints import size_text
-from ..run._events import Event, Listener
-from ..run._pause import Cadence
+from ..run._events import Listener, LogEntry
+from ..run._pause import IntervalTimer
 
 # %% ../../nbs/monitor/02_memory.ipynb #3794ba30
 def _gpus(cuda: Any) -> list[dict[str, int]]:
@@ -32,8 +32,8 @@ def _gpus(cuda: Any) -> list[dict[str, int]]:
             readings.append(reading)
     return readings
 
-# %% ../../nbs/monitor/02_memory.ipynb #ddb9292b
-def read_memory(disk: str | os.PathLike[str] = ".") -> Event:
+# %% ../../nbs/monitor/02_memory.ipynb #fc0c36df
+def read_memory(disk: str | os.PathLike[str] = ".") -> LogEntry:
     "A `memory` event, in bytes. It never imports torch: if nothing else has, no GPU is in use."
     host = psutil.virtual_memory()
     reading = {"event": "memory", "gpus": _gpus(getattr(sys.modules.get("torch"), "cuda", None))}
@@ -44,8 +44,8 @@ def read_memory(disk: str | os.PathLike[str] = ".") -> Event:
         sizes["rank"] = int(rank)
     return {**reading, **sizes}
 
-# %% ../../nbs/monitor/02_memory.ipynb #b4db05ac
-def memory_text(reading: Event) -> str:
+# %% ../../nbs/monitor/02_memory.ipynb #cc387a20
+def memory_text(reading: LogEntry) -> str:
     parts = []
     for gpu in reading.get("gpus", []):
         sizes = [f"{size_text(gpu[key])} {key}" for key in ("allocated", "reserved", "peak", "free") if key in gpu]
@@ -62,7 +62,7 @@ def _peak() -> int:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return int(cuda.max_memory_allocated()) if cuda and cuda.is_initialized() else 0
 
-# %% ../../nbs/monitor/02_memory.ipynb #3dbfa63b
+# %% ../../nbs/monitor/02_memory.ipynb #0a42999e
 class MemoryMonitor(AsCallback):
     """A listener that reads GPU, host and disk memory at the start, every so often, at a new peak, and at the end.
 
@@ -71,11 +71,11 @@ class MemoryMonitor(AsCallback):
     """
 
     def __init__(self, every: int | str = "15m", *, report: Listener | None = None) -> None:
-        self._cadence = Cadence(every)
+        self._cadence = IntervalTimer(every)
         self._report = report or (lambda reading: say(memory_text(reading)))
         self._disk, self._stepped, self._peak = ".", False, 0
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: LogEntry) -> None:
         kind, step = event.get("event"), event.get("step") or 0
         if kind == "start":
             self._disk, self._stepped, when = event.get("output") or ".", False, "after loading"

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['how_to_go_on', 'start_heartbeat', 'ProgressMonitor']
 
-# %% ../../nbs/monitor/04_progress.ipynb #88610ddf
+# %% ../../nbs/monitor/04_progress.ipynb #cd091680
 import os
-import shutil
-import sys
+import textwrap
 import threading
 import time
 
@@ -16,12 +15,12 @@ from ..hardware._machine import platform_of
 from ._callback import AsCallback
 from ._console import draw, duration_text, is_watched, kernel, say
 from ._memory import memory_text
-from ._pace import Pace, number, scores, step_text
-from ..run._events import Event
-from ..run._pause import Cadence
+from ._throughput import Throughput, number, scores, step_text
+from ..run._events import LogEntry
+from ..run._pause import IntervalTimer
 
-# %% ../../nbs/monitor/04_progress.ipynb #cec06ac2
-def _opening(start: Event) -> list[str]:
+# %% ../../nbs/monitor/04_progress.ipynb #d9f5a362
+def _opening(start: LogEntry) -> list[str]:
     step, steps, examples = (number(start, key) for key in ("step", "steps", "examples"))
     what = f"Training {start.get('model') or 'the model'}"
     what += f" on {examples:,.0f} examples" if examples else ""
@@ -44,17 +43,17 @@ def how_to_go_on() -> str:
         advice += " In a new Kaggle session, first add this version's output to the notebook as an input."
     return advice
 
-# %% ../../nbs/monitor/04_progress.ipynb #671bf40b
-def _closing(end: Event, pace: Pace, seconds: float, evals: list[Event]) -> list[str]:
+# %% ../../nbs/monitor/04_progress.ipynb #61464fff
+def _closing(end: LogEntry, throughput: Throughput, seconds: float, evals: list[LogEntry]) -> list[str]:
     status, step, reason = str(end.get("status") or "finished"), number(end, "step"), end.get("reason")
     first = status.capitalize() + (f" at step {step:,.0f}" if step is not None else "")
     on_request = status == "paused" or reason == "interrupted"
     # A failure's reason is its error, which is about to be shown anyway.
     lines = [first + (f": {str(reason).rstrip('.')}." if reason and (status != "failed" or on_request) else ".")]
-    if pace.steps:
-        work = f"{pace.steps:,} step{'s' * (pace.steps != 1)} in {duration_text(seconds)}"
-        if pace.tokens and pace.seconds:
-            work += f", {pace.tokens:,.0f} tokens at {pace.tokens / pace.seconds:,.0f} a second"
+    if throughput.steps:
+        work = f"{throughput.steps:,} step{'s' * (throughput.steps != 1)} in {duration_text(seconds)}"
+        if throughput.tokens and throughput.seconds:
+            work += f", {throughput.tokens:,.0f} tokens at {throughput.tokens / throughput.seconds:,.0f} a second"
         lines.append(f"{work}.")
     if len(evals) == 2:
         before, after = (f"{event['loss']:.4f} at step {event.get('step') or 0:,}" for event in evals)
@@ -82,15 +81,16 @@ def start_heartbeat() -> threading.Event:
     threading.Thread(target=beat, name="ftnb-heartbeat", daemon=True).start()
     return over
 
-# %% ../../nbs/monitor/04_progress.ipynb #d598fe39
-def _bar(event: Event, pace: Pace, steps: float | None) -> str:
-    width, text = shutil.get_terminal_size((100, 24)).columns - 1, step_text(event, pace, steps, brief=True)
-    cells = min(max(width - 66, 0), 30) if steps else 0
-    done = min(round(cells * (number(event, "step") or 0) / (steps or 1)), cells)
-    full, empty = "█░" if "utf" in (getattr(sys.stdout, "encoding", None) or "").lower() else "#-"
-    return f"{full * done}{empty * (cells - done)} {text}".lstrip()[:width]
+# %% ../../nbs/monitor/04_progress.ipynb #7f9b4391
+def _samples(event: LogEntry) -> list[str]:
+    def brief(words: object) -> str:
+        return textwrap.shorten(str(words), 160, placeholder="…") or "(nothing)"
 
-# %% ../../nbs/monitor/04_progress.ipynb #ddcc62b6
+    answers = event["answers"]
+    ends = (f"  reward {number(one, 'reward') or 0:.3g}: {brief(one['text'])}" for one in (answers[0], answers[-1]))
+    return [f"The best and the worst answer at step {event['step']:,}, to: {brief(event['prompt'])}", *ends]
+
+# %% ../../nbs/monitor/04_progress.ipynb #ef12c359
 class ProgressMonitor(AsCallback):
     """A listener that shows a run's loss, speed and time left, with a summary at its start and end.
 
@@ -99,12 +99,12 @@ class ProgressMonitor(AsCallback):
     """
 
     def __init__(self, every: int | str = 50) -> None:
-        self._cadence, self._quiet = Cadence(every), every == 0
+        self._timer, self._quiet = IntervalTimer(every), every == 0
         self._heartbeat = threading.Event()
-        self._evals: list[Event] = []  # the first and the last
+        self._evals: list[LogEntry] = []  # the first and the last
         self._reset({})
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: LogEntry) -> None:
         kind = event.get("event")
         if kind == "step":
             self._step(event)
@@ -122,40 +122,42 @@ class ProgressMonitor(AsCallback):
             say(f"Saved step {event.get('step') or 0:,}" + (f" in {duration_text(seconds)}." if seconds else "."))
         elif kind == "notice":
             say(str(event.get("text", "")))
+        elif kind == "samples" and not self._quiet:
+            say("\n".join(_samples(event)))
         elif kind == "memory":
             say(memory_text(event))
         elif kind == "end":
             self._heartbeat.set()
-            for line in _closing(event, self._pace, time.monotonic() - self._began, self._evals):
+            for line in _closing(event, self._throughput, time.monotonic() - self._began, self._evals):
                 say(line)
             self._evals = []
 
-    def _reset(self, start: Event) -> None:
+    def _reset(self, start: LogEntry) -> None:
         self._heartbeat.set()
         self._steps, self._per_epoch = number(start, "steps"), number(start, "steps_per_epoch")
-        self._pace = Pace()
+        self._throughput = Throughput()
         self._began = self._shown = self._stepped = self._epoch_began = time.monotonic()
 
-    def _step(self, event: Event) -> None:
+    def _step(self, event: LogEntry) -> None:
         now, step = time.monotonic(), int(number(event, "step") or 0)
         event = {"seconds": now - self._stepped} | event
-        self._pace.add(event)
-        self._stepped, edge = now, self._pace.steps == 1 or step == self._steps
-        if self._pace.steps == 1:
+        self._throughput.add(event)
+        self._stepped, edge = now, self._throughput.steps == 1 or step == self._steps
+        if self._throughput.steps == 1:
             self._heartbeat.set()
-            say(f"The first step took {duration_text(self._pace.seconds)}.")
+            say(f"The first step took {duration_text(self._throughput.seconds)}.")
         if self._per_epoch and step % self._per_epoch == 0:
             self._end_epoch(round(step / self._per_epoch), now)
         if is_watched() and step != self._steps:
             if edge or now - self._shown >= 0.2:
                 self._shown = now
-                draw(_bar(event, self._pace, self._steps))
-        elif not self._quiet and (self._cadence.due(step) or edge or now - self._shown >= 300):
+                draw(step_text(event, self._throughput, self._steps, brief=True), self._steps and step / self._steps)
+        elif not self._quiet and (self._timer.due(step) or edge or now - self._shown >= 300):
             self._shown = now
-            say(step_text(event, self._pace, self._steps))
+            say(step_text(event, self._throughput, self._steps))
 
     def _end_epoch(self, epoch: int, now: float) -> None:
         seconds, self._epoch_began, per_epoch = now - self._epoch_began, now, self._per_epoch or 0
         if (self._steps or 0) <= 20 * per_epoch or seconds >= 60:  # hundreds of tiny epochs would be all there is
-            whole = self._pace.steps >= per_epoch
+            whole = self._throughput.steps >= per_epoch
             say(f"Epoch {epoch} took {duration_text(seconds)}{'' if whole else ' since the resume'}.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['guarded', 'reporting']
 
-# %% ../../nbs/monitor/06_reporting.ipynb #dfa82975
+# %% ../../nbs/monitor/06_reporting.ipynb #fd065105
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -15,15 +15,15 @@ from ._console import draw, say
 from ._dashboard import default_display
 from ._memory import MemoryMonitor
 from ._trackers import Trackers
-from ..run._events import Event, Listener, stamped
+from ..run._events import Listener, LogEntry, as_logged
 from ..run._folder import RunFolder
 
-# %% ../../nbs/monitor/06_reporting.ipynb #8cd5ef6c
+# %% ../../nbs/monitor/06_reporting.ipynb #ba9c5bd9
 def guarded(listener: Listener, complain: Notify) -> Listener:
     "`listener`, unable to raise or to change what others hear."
     has_failed = False
 
-    def tell(event: Event) -> None:
+    def tell(event: LogEntry) -> None:
         nonlocal has_failed
         try:
             listener(dict(event))
@@ -34,15 +34,15 @@ def guarded(listener: Listener, complain: Notify) -> Listener:
 
     return tell
 
-# %% ../../nbs/monitor/06_reporting.ipynb #39e3add6
+# %% ../../nbs/monitor/06_reporting.ipynb #497e6289
 class _Reporter:
     def __init__(self, folder: RunFolder, display: Listener) -> None:
         self._folder, self.step, self.status = folder, 0, ""
         self.listeners = [guarded(display, self._display_failed)]
         self._memory = guarded(MemoryMonitor(report=self.emit), self.notify)
 
-    def emit(self, event: Event) -> None:
-        event = stamped(event)
+    def emit(self, event: LogEntry) -> None:
+        event = as_logged(event)
         kind = event["event"]
         if kind == "end":  # the last reading comes first, so that the end is the log's last line
             self._memory(event)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Wandb', 'Trackers']
 
-# %% ../../nbs/monitor/05_trackers.ipynb #55d015ec
+# %% ../../nbs/monitor/05_trackers.ipynb #d65988bb
 import os
 from contextlib import suppress
 from typing import Any, Protocol
@@ -13,12 +13,12 @@ from typing import Any, Protocol
 from .._errors import Notify
 from ..config._config import Config
 from ..config._shared import shared_settings
-from ._pace import number
-from ..run._events import Event, stamped
+from ._throughput import number
+from ..run._events import LogEntry, as_logged
 from ..run._folder import RunFolder
 
-# %% ../../nbs/monitor/05_trackers.ipynb #3cf9a717
-def _scalars(event: Event) -> dict[str, float]:
+# %% ../../nbs/monitor/05_trackers.ipynb #c3a42466
+def _scalars(event: LogEntry) -> dict[str, float]:
     group = {"step": "train", "eval": "eval", "memory": "memory"}.get(event.get("event", ""))
     flat = event | {
         f"gpu{gpu['index']}_{key}": gpu[key] for gpu in event.get("gpus", []) for key in gpu.keys() - {"index"}
@@ -30,12 +30,12 @@ def _scalars(event: Event) -> dict[str, float]:
     values = {key: number(flat, key) for key in flat if group and key not in ("step", "time", "rank")}
     return {f"{group}/{key}": value for key, value in values.items() if value is not None}
 
-# %% ../../nbs/monitor/05_trackers.ipynb #042ac7aa
+# %% ../../nbs/monitor/05_trackers.ipynb #9aa32768
 class _Tracker(Protocol):
-    def log(self, step: int, event: Event) -> None: ...
+    def log(self, step: int, event: LogEntry) -> None: ...
     def close(self, failed: bool) -> None: ...
 
-# %% ../../nbs/monitor/05_trackers.ipynb #a5c686ce
+# %% ../../nbs/monitor/05_trackers.ipynb #b2ec1d61
 class _TensorBoard:
     def __init__(self, folder: RunFolder, run_id: str, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -43,7 +43,7 @@ class _TensorBoard:
         logs = folder.path / "tensorboard" / run_id
         self._writer = SummaryWriter(str(logs), purge_step=step + 1 if step else 0, max_queue=1000, flush_secs=30)
 
-    def log(self, step: int, event: Event) -> None:
+    def log(self, step: int, event: LogEntry) -> None:
         for name, value in _scalars(event).items():
             self._writer.add_scalar(name, value, step)
 
@@ -67,12 +67,12 @@ _NOTHING_COLLECTED: dict[str, Any] = {
     "x_save_requirements": False,
 }
 
-# %% ../../nbs/monitor/05_trackers.ipynb #05999678
-def _rewards_numbered(event: Event) -> Event:
+# %% ../../nbs/monitor/05_trackers.ipynb #a0cb33aa
+def _rewards_numbered(event: LogEntry) -> LogEntry:
     named = [key for key in event if key.startswith("reward_") and key != "reward_std"]
     return {f"reward_{named.index(key) + 1}" if key in named else key: value for key, value in event.items()}
 
-# %% ../../nbs/monitor/05_trackers.ipynb #09347a16
+# %% ../../nbs/monitor/05_trackers.ipynb #052ae452
 class Wandb:
     "A run in Weights & Biases: the one that is open, or else `run_id`, or else a new one."
 
@@ -88,11 +88,11 @@ class Wandb:
             resume="allow" if run_id else None,
             settings=wandb.Settings(quiet=True, init_timeout=60, **_NOTHING_COLLECTED),
         )
-        self._run.config.update(stamped({"settings": shared_settings(config)})["settings"], allow_val_change=True)
+        self._run.config.update(as_logged({"settings": shared_settings(config)})["settings"], allow_val_change=True)
         for group in ("train", "eval", "memory"):
             self._run.define_metric(f"{group}/*", step_metric="step")
 
-    def log(self, step: int, event: Event) -> None:
+    def log(self, step: int, event: LogEntry) -> None:
         self._run.log({"step": step, **_scalars(_rewards_numbered(event))})
 
     def close(self, failed: bool) -> None:
@@ -110,7 +110,7 @@ def _require_login() -> None:
     if not (wandb.run or offline or key or get_netrc_auth(settings.base_url)):
         raise PermissionError("you are not logged in. Set WANDB_API_KEY, or WANDB_MODE=offline")
 
-# %% ../../nbs/monitor/05_trackers.ipynb #fd5a0e73
+# %% ../../nbs/monitor/05_trackers.ipynb #5dae77c3
 class Trackers:
     "A listener that passes a run's numbers to the trackers in `run.trackers`."
 
@@ -119,7 +119,7 @@ class Trackers:
         self._open: dict[str, _Tracker] = {}
         self._tried: set[str] = set()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: LogEntry) -> None:
         step = int(number(event, "step") or 0)
         if event["event"] == "start":
             for name in self._config.run.trackers:

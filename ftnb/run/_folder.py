@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['RESULTS', 'BEST', 'METRICS', 'REPORT', 'ANSWERS', 'State', 'require_writable', 'Status', 'ending', 'RunFolder',
-           'lacking', 'open_run']
+           'missing_file', 'open_run']
 
-# %% ../../nbs/run/04_folder.ipynb #24651d3d
+# %% ../../nbs/run/04_folder.ipynb #5981eab5
 import json
 import os
 import re
@@ -19,10 +19,10 @@ from typing import Any, Literal
 
 from .._errors import InputError
 from ..config._config import KEPT_DATA, RECORD, Config
-from ._events import Event, EventReader, EventWriter, parsed
+from ._events import EventReader, EventWriter, LogEntry, parsed
 from ._lock import holder, locked
-from ._record import CONFIG, Record, checkpoints_in, is_as_written, read_record
-from ._sealed import SEAL, aside, damage, read_seal, recover, seal, unused
+from ._record import CONFIG, RunRecord, checkpoints_in, is_as_written, read_record
+from ._sealed import SEAL, atomic_write, find_damage, read_seal, recover, seal, unused
 
 # %% ../../nbs/run/04_folder.ipynb #c8fa2ff9
 RESULTS = ("adapter", "model")
@@ -68,8 +68,8 @@ class Status:
     reason: str | None
     updated: float | None  # when the last event was logged, in seconds since 1970
 
-# %% ../../nbs/run/04_folder.ipynb #0323b08a
-def ending(events: list[Event]) -> Event | None:
+# %% ../../nbs/run/04_folder.ipynb #bd86a481
+def ending(events: list[LogEntry]) -> LogEntry | None:
     "How the last launch that trained came to an end. A later one that failed to load doesn't undo `finished`."
     ends = []
     for event in reversed(events):
@@ -79,7 +79,7 @@ def ending(events: list[Event]) -> Event | None:
             ends.append(event)
     return next((end for end in ends if end.get("status") == "finished"), ends[0] if ends else None)
 
-# %% ../../nbs/run/04_folder.ipynb #c971105b
+# %% ../../nbs/run/04_folder.ipynb #c4170f48
 class RunFolder:
     """A run's files. Reading needs no lock; writing is for whoever has claimed the folder.
 
@@ -100,7 +100,7 @@ class RunFolder:
         self._writer = EventWriter(self.path / METRICS)
         self._claimed_at: int | None = None  # the length of the log then
 
-    def record(self) -> Record | None:
+    def record(self) -> RunRecord | None:
         "What the run is. If the folder's own record is lost, a checkpoint's stands in."
         places = [self.path, *checkpoints_in(self.path).values()]
         return next(filter(None, map(read_record, places)), None)
@@ -128,18 +128,18 @@ class RunFolder:
     def follow(self) -> EventReader:
         return EventReader(self.path / METRICS)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[LogEntry]:
         return self.follow().read()
 
-    def log(self, event: Event) -> None:
+    def log(self, event: LogEntry) -> None:
         self._writer.write(event)
 
-    def rewrite_log(self, history: Callable[[list[Event]], list[Event]]) -> None:
+    def rewrite_log(self, history: Callable[[list[LogEntry]], list[LogEntry]]) -> None:
         "Replaces the events of earlier launches by `history` of them. This launch's stay."
         lines = self._writer.path.read_bytes() if self._writer.path.exists() else b""
         split = len(lines) if self._claimed_at is None else self._claimed_at
         kept = "".join(json.dumps(event) + "\n" for event in history(parsed(lines[:split]))).encode()
-        with aside(self._writer.path) as partial:
+        with atomic_write(self._writer.path) as partial:
             partial.write_bytes(kept + lines[split:].lstrip(b"\n"))
         self._claimed_at = None if self._claimed_at is None else len(kept)
 
@@ -175,7 +175,7 @@ class RunFolder:
 
     def publish(self, name: str, write: Callable[[Path], None], **notes: Any) -> Path:
         "Has `write` fill an empty folder, which is sealed with `notes` and then gets the `name`."
-        with aside(self.path / name) as partial:
+        with atomic_write(self.path / name) as partial:
             partial.mkdir()
             write(partial)
             seal(partial, **notes)
@@ -186,9 +186,9 @@ class RunFolder:
     def result(self) -> Path | None:
         "The published adapter or model, if all of it is there."
         places = [self.chosen] if self.chosen else [self.path / name for name in RESULTS]
-        return next((place for place in places if not lacking(place)), None)
+        return next((place for place in places if not missing_file(place)), None)
 
-    def status(self, events: list[Event] | None = None) -> Status:
+    def status(self, events: list[LogEntry] | None = None) -> Status:
         "How the run stands. A viewer that follows the log passes its `events`."
         running = self.running  # asked first: a launch logs its end before it lets go
         if not self._own.is_dir():
@@ -197,7 +197,9 @@ class RunFolder:
         end = {} if running else ending(events) or {}
         last = next((event for event in reversed(events) if event["event"] == "step"), {})
         evals = [event.get("loss") for event in events if event["event"] == "eval"] or [None]
-        saved = next((step for step, path in checkpoints_in(self.path).items() if not damage(path, quick=True)), None)
+        saved = next(
+            (step for step, path in checkpoints_in(self.path).items() if not find_damage(path, quick=True)), None
+        )
         return Status(
             state="running" if running else end.get("status", "died"),
             step=max(last.get("step", 0), saved or 0),
@@ -216,8 +218,8 @@ def _is_others(result: Path) -> bool:
         return os.path.lexists(result)
     return not (result / SEAL).exists() and any(result.iterdir())
 
-# %% ../../nbs/run/04_folder.ipynb #5349f5b0
-def lacking(result: Path) -> str | None:
+# %% ../../nbs/run/04_folder.ipynb #6796fd66
+def missing_file(result: Path) -> str | None:
     "A file of `result` that is missing or cut short."
     if (found := read_seal(result)) is None:
         return SEAL
@@ -227,7 +229,7 @@ def lacking(result: Path) -> str | None:
             return str(name)
     return None
 
-# %% ../../nbs/run/04_folder.ipynb #f3050154
+# %% ../../nbs/run/04_folder.ipynb #4d6b4ac7
 def _refuse_others_files(folder: RunFolder) -> None:
     path = folder.path
     if (path / SEAL).exists():
@@ -235,8 +237,9 @@ def _refuse_others_files(folder: RunFolder) -> None:
             f"{path} is a checkpoint or a result, not a run folder. "
             "Set run.output to another folder. To carry on from a checkpoint, name it in run.resume_from."
         )
-    others = [path / name for name in (*RESULTS, BEST, KEPT_DATA) if _is_others(path / name)]
+    others = [path / name for name in RESULTS if _is_others(path / name)]
     if not folder.exists and not (path / RECORD).exists():
+        others += [path / name for name in (BEST, KEPT_DATA) if _is_others(path / name)]
         others += [path / REPORT, *checkpoints_in(path).values()]
         others += [] if is_as_written(path / CONFIG) else [path / CONFIG]
         others += [] if (path / ".ftnb").is_dir() else [path / METRICS]

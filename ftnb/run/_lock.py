@@ -22,7 +22,9 @@ import psutil
 
 from .._errors import InputError
 
-# %% ../../nbs/run/02_lock.ipynb #8c813138
+# %% ../../nbs/run/02_lock.ipynb #4801b2f3
+# filelock can't do this: Drive has no flock, its SoftFileLock outlives a dead machine,
+# and a viewer can't ask who holds either.
 _RENEW_SECONDS, _STALE_SECONDS = 10.0, 45.0
 
 # %% ../../nbs/run/02_lock.ipynb #50ac5594

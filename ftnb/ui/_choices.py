@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRESETS', 'card_gib', 'models_for', 'home', 'walk', 'places', 'find_inputs', 'save_upload']
 
-# %% ../../nbs/ui/00_choices.ipynb #1388f9cd
+# %% ../../nbs/ui/00_choices.ipynb #0252e873
 import os
 import re
 import subprocess
@@ -19,10 +19,10 @@ from typing import Any
 
 from .._errors import InputError
 from ..config._config import RECORD
-from ..data._sources import FORMATS, suffix
+from ..data.readers._sources import FORMATS, suffix
 from ..hardware._machine import Hardware, platform_of
 from ..hardware._platform import runs_root
-from ..run._sealed import aside, unused
+from ..run._sealed import atomic_write, unused
 
 # %% ../../nbs/ui/00_choices.ipynb #6712c6f8
 _MODELS = {
@@ -113,7 +113,7 @@ def find_inputs(roots: Sequence[Path]) -> tuple[list[str], list[str]]:
             data.setdefault(str(path.absolute()), str(path))
     return sorted(data.values(), key=lambda path: FORMATS.get(suffix(path)) == "text")[:200], models
 
-# %% ../../nbs/ui/00_choices.ipynb #21f2dafa
+# %% ../../nbs/ui/00_choices.ipynb #448e623e
 def save_upload(value: Any, folder: Path) -> Path:
     "Writes what a `FileUpload` holds into `folder`."
     name, record = next(iter(value.items())) if isinstance(value, dict) else (value[0]["name"], value[0])
@@ -122,7 +122,7 @@ def save_upload(value: Any, folder: Path) -> Path:
     try:
         if not (path.is_file() and path.read_bytes() == content):
             path = unused(folder / "other") / name if path.exists() else path
-            with aside(path) as partial:
+            with atomic_write(path) as partial:
                 partial.write_bytes(content)
     except OSError as error:
         raise InputError(f"Can't save the upload in {folder}: {error.strerror}. Make room, or give a path.") from None

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['button', 'code', 'Controls']
 
-# %% ../../nbs/ui/05_controls.ipynb #6b4dc3bf
+# %% ../../nbs/ui/05_controls.ipynb #77cc9e29
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
 
+from .._display import RED, box, note, text
 from .._errors import InputError
 from ..config._config import Config
-from ..monitor._board import board_html
-from ..monitor._charts import RED, box, note, text
+from ..monitor._dashboard_view import board_html
 from ._fields import hint
 from ._launcher import Launcher
 
@@ -55,7 +55,7 @@ _DOING = {
     "finished": "Finished. With other settings or data, Start begins a new run.",
 }
 
-# %% ../../nbs/ui/05_controls.ipynb #5473ea8f
+# %% ../../nbs/ui/05_controls.ipynb #c55e41f1
 class Controls:
     "The buttons of a form. `act` runs a click's work, and has the form drawn again."
 
@@ -101,7 +101,7 @@ class Controls:
 
     def _offer_comparison(self, path: Any) -> None:
         if path != self._compared:
-            from ftnb.results._panel import compare
+            from ftnb.evaluation._compare import compare
             from ftnb.run._folder import RunFolder
 
             trusted = bool(self._config and self._config.model.trust_remote_code)

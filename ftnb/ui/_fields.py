@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['row', 'widgets_in', 'hint', 'Field', 'Fields']
 
-# %% ../../nbs/ui/02_fields.ipynb #68730b5b
+# %% ../../nbs/ui/02_fields.ipynb #ad7e51a7
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import ipywidgets as w
 
-from ..monitor._charts import RED, box, note, text
-from ..run._events import scrubbed
+from .._display import RED, box, note, text
+from ..run._events import redacted
 from ._texts import SCHEMA, Texts, as_text
 
 # %% ../../nbs/ui/02_fields.ipynb #dfdbf83e
@@ -57,7 +57,7 @@ def widgets_in(widget: Any) -> Iterator[Any]:
 def hint(words: str) -> str:
     return box("font-size:12px;line-height:1.35;opacity:.75;margin-bottom:4px", text(words))
 
-# %% ../../nbs/ui/02_fields.ipynb #d9427b67
+# %% ../../nbs/ui/02_fields.ipynb #902fba17
 class Field:
     "One setting: its input, its help, and its problem if it has one."
 
@@ -84,7 +84,7 @@ class Field:
 
     def complain(self, problem: str) -> None:
         self.problem = problem
-        self._below.value = note(scrubbed(problem), RED) if problem else hint(self.help)
+        self._below.value = note(redacted(problem), RED) if problem else hint(self.help)
 
 # %% ../../nbs/ui/02_fields.ipynb #2507fd09
 class Fields(dict[str, Field]):

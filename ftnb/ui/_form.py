@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Form', 'configure']
 
-# %% ../../nbs/ui/07_form.ipynb #c3224be4
+# %% ../../nbs/ui/07_form.ipynb #8a1019f9
 import os
 import threading
 import uuid
@@ -16,24 +16,24 @@ from typing import Any
 
 import ipywidgets as w
 
+from .._display import FAINT, box, note
 from .._errors import InputError, printable
-from ..api._arguments import to_config
 from ..config._config import Config
 from ..hardware._machine import platform_of
 from ..hardware._platform import mount_drive, prepare_environment
-from ..monitor._charts import FAINT, box, note
+from ..launch._arguments import to_config
 from ..monitor._console import has_browser, kernel
-from ..run._events import scrubbed
-from ._checker import Checker, Finding
+from ..run._events import redacted
+from ._checker import Checker, CheckFinding
 from ._choices import PRESETS, card_gib, find_inputs, home, models_for, places, save_upload
 from ._controls import Controls, button, code
 from ._fields import Fields, hint, row, widgets_in
 from ._launcher import Launcher
 from ._pickers import ColumnPickers, Picker
-from ._texts import SCHEMA, Memory, Texts, as_command, as_yaml, culprit, from_texts, judge, to_texts
+from ._texts import SCHEMA, FormStorage, Texts, as_command, as_yaml, culprit, from_texts, judge, to_texts
 
-# %% ../../nbs/ui/07_form.ipynb #e74aa2dd
-def _found_problems(findings: Mapping[str, Finding]) -> dict[str, str]:
+# %% ../../nbs/ui/07_form.ipynb #df0a02d0
+def _found_problems(findings: Mapping[str, CheckFinding]) -> dict[str, str]:
     data, plan = findings.get("data", {}), findings.get("plan", {})
     if data.get("columns"):
         cause = data["error"].partition(" The columns are ")[0]
@@ -42,8 +42,8 @@ def _found_problems(findings: Mapping[str, Finding]) -> dict[str, str]:
         return {"model.name" if culprit(data["error"]).startswith("model.") else "data.path": data["error"]}
     return {culprit(plan["error"]): plan["error"]} if culprit(plan.get("error", "")) else {}
 
-# %% ../../nbs/ui/07_form.ipynb #eedd2879
-def _preview(findings: Mapping[str, Finding], busy: bool) -> str:
+# %% ../../nbs/ui/07_form.ipynb #01327d71
+def _preview(findings: Mapping[str, CheckFinding], busy: bool) -> str:
     panels = []
     for part, title, doing in (("data", "What will be learned", "Checking"), ("plan", "Will it fit?", "Planning")):
         found = findings.get(part, {})
@@ -72,13 +72,13 @@ def _remark(checker: Checker) -> str:
         return "This is not expected to fit. See the advice above."
     return "Still checking. You can start without waiting." if checker.busy else "Ready."
 
-# %% ../../nbs/ui/07_form.ipynb #6f29f313
+# %% ../../nbs/ui/07_form.ipynb #4fe76b0d
 class Form(w.VBox):  # type: ignore[misc]
     "The widget that `configure` returns."
 
     def __init__(self, given: Texts) -> None:
         self._turn, self._closed = threading.RLock(), threading.Event()
-        self._memory, self._models = Memory(given), models_for(card_gib())
+        self._memory, self._models = FormStorage(given), models_for(card_gib())
         default = {} if "preference.start_from" in given else {"model.name": next(iter(self._models.values()))}
         self._opening, self._trouble = default | given, ""
         self._launcher, self._checker = Launcher(self._memory.path), Checker(self._act)
@@ -123,7 +123,7 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         config, problems = judge(self._fields.texts)
-        return printable(scrubbed(as_yaml(config) if config else "\n".join(problems.values()))).rstrip()
+        return printable(redacted(as_yaml(config) if config else "\n".join(problems.values()))).rstrip()
 
     def _ipython_display_(self, **_: Any) -> None:
         from IPython.display import display
@@ -231,7 +231,7 @@ class Form(w.VBox):  # type: ignore[misc]
             widget.disabled = active
         self._findings.value = _preview(findings, self._checker.busy) + (note(self._trouble) if self._trouble else "")
         shown = [as_yaml(config), as_command(config)] if config else ["Mend the marked setting first."]
-        self._same.value = "".join(code(scrubbed(each)) for each in shown)
+        self._same.value = "".join(code(redacted(each)) for each in shown)
         self._controls.draw(config, _obstacle(texts, problems), _remark(self._checker))
         self._save_page()
         if active and not (self._following and self._following.is_alive()):
@@ -273,7 +273,7 @@ class Form(w.VBox):  # type: ignore[misc]
 # %% ../../nbs/ui/07_form.ipynb #645e094d
 _OPEN: dict[Path, Form] = {}
 
-# %% ../../nbs/ui/07_form.ipynb #e93c7c57
+# %% ../../nbs/ui/07_form.ipynb #2512e316
 def configure(config: Config | str | PathLike[str] | Mapping[str, Any] | None = None, /, **settings: Any) -> Form:
     """A form for a run, with a preview of its data and memory, and buttons to train it. `form.config` is its settings.
 
@@ -284,7 +284,7 @@ def configure(config: Config | str | PathLike[str] | Mapping[str, Any] | None = 
     opening = to_config(config, settings)
     mount_drive(opening.run)  # the form's memory goes there too, and Start's process couldn't ask
     given = to_texts(opening)
-    if earlier := _OPEN.pop(Memory(given).path, None):
+    if earlier := _OPEN.pop(FormStorage(given).path, None):
         earlier.close()
-    form = _OPEN[Memory(given).path] = Form(given)
+    form = _OPEN[FormStorage(given).path] = Form(given)
     return form

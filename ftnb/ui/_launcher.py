@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Launcher']
 
-# %% ../../nbs/ui/04_launcher.ipynb #0a2bc020
+# %% ../../nbs/ui/04_launcher.ipynb #bc22612b
 import os
 import re
 import subprocess
@@ -18,9 +18,9 @@ import psutil
 
 from .._errors import InputError
 from ..config._config import Config, learning_settings
-from ..data._sources import require_data
-from ..monitor._dashboard import Follower
-from ..run._events import scrubbed
+from ..data.readers._sources import require_data
+from ..monitor._dashboard import RunFollower
+from ..run._events import redacted
 from ..run._folder import RunFolder
 from ._checker import spawn, terminate
 from ._texts import as_yaml, read_json, write_json
@@ -44,7 +44,7 @@ def _named_folder(log: Path) -> str | None:
 def _which_run(config: Config) -> list[Any]:
     return [learning_settings(config), config.run.output, config.run.resume_from, config.preference.start_from]
 
-# %% ../../nbs/ui/04_launcher.ipynb #db3170b8
+# %% ../../nbs/ui/04_launcher.ipynb #ae4494a3
 class Launcher:
     "One form's launches. Its files are named like `stem`."
 
@@ -52,7 +52,7 @@ class Launcher:
         self._yaml, self.log, self._ticket = (stem.with_suffix(end) for end in (".yaml", ".log", ".launch"))
         self._launch = read_json(self._ticket) or {}
         self._process: subprocess.Popen[bytes] | None = None
-        self.follower: Follower | None = None
+        self.follower: RunFollower | None = None
         self.config: Config | None = None  # of the last launch
         self.state = "idle"
         with suppress(InputError):
@@ -76,7 +76,7 @@ class Launcher:
 
     def start(self, config: Config) -> None:
         require_data(config.data)  # a web address may hold a password, and is refused before anything is written
-        if trained := sys.modules.get("ftnb.results._trained"):  # the kernel may hold a model on the card
+        if trained := sys.modules.get("ftnb.inference._saved"):  # the kernel may hold a model on the card
             trained.forget_models()
         folder = self._launch.get("folder") if self.is_for(config) and not config.run.start_over else None
         try:
@@ -108,7 +108,7 @@ class Launcher:
         if self._launch and not self._launch.get("began") and (named := _named_folder(self.log)):
             self._note(folder=named, began=True)
         if (path := self._launch.get("folder")) and not (self.follower and str(self.follower.folder.path) == path):
-            self.follower = Follower(RunFolder(path))
+            self.follower = RunFollower(RunFolder(path))
         try:
             with suppress(OSError):  # a mounted Drive comes and goes
                 if self.follower:
@@ -129,7 +129,7 @@ class Launcher:
         "The end of what the launch printed."
         with suppress(OSError), self.log.open("rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 8000, 0))
-            lines = list(filter(str.strip, scrubbed(log.read().decode(errors="replace")).splitlines()))
+            lines = list(filter(str.strip, redacted(log.read().decode(errors="replace")).splitlines()))
             return [re.sub(r"^\[[\d: -]{19}\] |\x1b\[[\d;]*[A-Za-z]", "", line) for line in lines[-count:]]
         return []
 

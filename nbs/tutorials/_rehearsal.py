@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 
-from ftnb.models._load import quietly
+from ftnb.models._load import no_progress_bars
 from ftnb.models._tiny import save_tiny
 
 
@@ -13,5 +13,5 @@ def rehearse() -> str:
     "Moves to a scratch folder, so that no run is left in the project, and returns a tiny model."
     os.chdir(folder := tempfile.mkdtemp(prefix="ftnb-tutorial-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with quietly():
+    with no_progress_bars():
         return save_tiny(f"{folder}/tiny")

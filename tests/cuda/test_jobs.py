@@ -71,7 +71,7 @@ def test_qlora_is_killed_resumed_evaluated_and_exported(settings, cli, mock, ass
     assert not hasattr(AutoModelForCausalLM.from_pretrained(merged).config, "quantization_config")
 
 
-def trained_by_trl(file):
+def trained(file):
     run = ftnb.train(file, model={"quant": "4bit", "precision": "fp16"})
     assert (run.status, run.metrics("start")[0]["precision"]) == ("finished", "fp16")
     assert used_the_card(run)
@@ -81,7 +81,7 @@ def trained_by_trl(file):
 
 def test_dpo_in_fp16_comes_to_prefer_what_was_chosen(settings):
     pairs = [{"prompt": f"Knock {n}", "chosen": "Who's there?", "rejected": "Go away."} for n in range(18)]
-    run = trained_by_trl(settings(pairs, objective="dpo", train={"steps": 6}))
+    run = trained(settings(pairs, objective="dpo", train={"steps": 6}))
     first, *_, last = (step["loss"] for step in run.metrics())
     assert first == pytest.approx(math.log(2), rel=1e-2)  # the model starts as its own reference
     assert max(last, run.metrics("eval")[-1]["loss"]) < first / 2
@@ -99,5 +99,5 @@ def test_grpo_in_fp16_raises_a_reward(settings):
         train={"steps": 40, "lr": 1e-2, "batch_size": 4},
         preference={"rewards": "test_jobs:letters", "generations": 8, "max_new_tokens": 6},
     )
-    rewards = [step["reward"] for step in trained_by_trl(file).metrics()]
+    rewards = [step["reward"] for step in trained(file).metrics()]
     assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
