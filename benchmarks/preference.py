@@ -4,9 +4,11 @@ python benchmarks/preference.py [dpo] [kto] [grpo] [train.steps=40 ...]
 """
 
 import platform
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 
 import torch
 from contenders import DATA, MODEL
@@ -18,8 +20,8 @@ from ftnb.launch._arguments import to_config
 
 
 def dpo():
-    data = {"path": DATA / "dpo_orca_openai.jsonl", "max_length": 256, "too_long": "drop", "eval_size": 24}
-    return {"data": data, "train": {"steps": 10, "batch_size": 4, "lr": 2e-4}}
+    data = {"path": DATA / "dpo_orca_openai.jsonl", "max_length": 384, "too_long": "drop", "eval_size": 16}
+    return {"data": data, "train": {"steps": 8, "batch_size": 4, "lr": 2e-4}}
 
 
 def kto():
@@ -45,18 +47,19 @@ def intents(name):
     return [row.messages for row in read_rows(data)]
 
 
-def holds_the_answer(completions, reference):
-    """1 for an answer that holds the reference, and a little less the longer it is."""
-    return [
-        (wanted.lower() in text.lower()) * (1 - min(len(text), 100) / 200)
-        for text, wanted in zip(completions, reference, strict=True)
-    ]
+def word_f1(completions, reference):
+    """SQuAD's F1: the overlap between the words of an answer and of the reference."""
+    words = (
+        [Counter(re.findall(r"\w+", text.lower())) for text in pair]
+        for pair in zip(completions, reference, strict=True)
+    )
+    return [2 * (said & wanted).total() / max(said.total() + wanted.total(), 1) for said, wanted in words]
 
 
 def grpo():
-    data = {"path": DATA / "short_answers.csv", "max_length": 200, "too_long": "drop", "eval_size": 48}
-    preference = {"rewards": holds_the_answer, "max_new_tokens": 16}
-    return {"data": data, "train": {"steps": 24, "batch_size": 4, "lr": 3e-4}, "preference": preference}
+    data = {"path": DATA / "short_answers.csv", "max_length": 100, "too_long": "drop", "eval_size": 100}
+    preference = {"rewards": word_f1, "max_new_tokens": 16}
+    return {"data": data, "train": {"steps": 40, "batch_size": 4, "lr": 5e-4}, "preference": preference}
 
 
 def main():

@@ -1,6 +1,6 @@
 """An agent's chats with Qwen3's template, which rewrites earlier turns: positions computed, and time.
 
-    python benchmarks/trees.py [--against CHECKOUT] [--chats 2]
+    python benchmarks/trees.py [--against CHECKOUT] [--chats 2] [--layers 30]
 
 The positions of an epoch are counted by training a tiny model with SmolLM2's tokenizer. With `--against`, this ftnb and
 the one in that folder take turns at training SmolLM2-135M-Instruct on the first chats.
@@ -38,6 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path)
     parser.add_argument("--chats", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=30, help="use only the model's first layers")
     parser.add_argument("--rounds", type=int, default=1)
     options, here = parser.parse_args(), Path(__file__).parents[1]
     if not options.against:
@@ -53,7 +54,8 @@ def main() -> None:
         tokens, computed = (sum(step[key] for step in steps) for key in ("tokens", "computed_tokens"))
         print(f"{tokens:,} tokens in an epoch, {tries:,} in a trie for each chat, {computed:,} computed")
     for checkout in [here, options.against.absolute()] * options.rounds if options.against else []:
-        steps = steps_of(checkout, model=MODEL, data=ROWS | {"limit": options.chats})
+        model = {"name": MODEL, "overrides": {"num_hidden_layers": options.layers}}
+        steps = steps_of(checkout, model=model, data=ROWS | {"limit": options.chats})
         seconds, computed = (sum(step[key] for step in steps) for key in ("seconds", "computed_tokens"))
         print(f"{checkout.name}: {seconds:.0f} s, {computed:,} positions", flush=True)
 

@@ -148,16 +148,17 @@ def test_how_a_step_is_split_never_changes_what_is_learned(config, updates, name
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
-def test_running_out_of_memory_anywhere_changes_nothing(config, objective):
+def test_running_out_of_memory_anywhere_changes_nothing(config, objective, updates):
     def narrow(module, inputs):
         if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 60 and started:
             raise torch.OutOfMemoryError
 
-    roomy, started = ftnb.train(config(objective), run={"output": "roomy"}), []
+    settings, started = config(objective, train={"steps": 4}), []
+    ftnb.train(settings, run={"output": "roomy"})
     with torch.nn.modules.module.register_module_forward_pre_hook(narrow):
-        run = ftnb.train(config(objective), listeners=[started.append])
+        run = ftnb.train(settings, listeners=[started.append])
     assert "Out of memory" in run.metrics("notice")[0]["text"]
-    assert_same_adapter(run, roomy, 1e-4)
+    assert_same_gradients(updates)
 
 
 def test_the_reference_is_scored_once_however_many_epochs_and_launches(config, monkeypatch):
@@ -198,6 +199,18 @@ def test_a_reward_that_changed_through_a_global_is_noticed_on_resume(config):
     ftnb.train(settings, run={"time_limit": "0.001s"})
     with patch.dict(globals(), BONUS=[2]), pytest.raises(InputError, match="with_bonus no longer gives the scores"):
         ftnb.train(settings)
+    with patch.dict(globals(), BONUS=[1 + 1e-6]):  # as a reward model's scores move on another GPU
+        assert ftnb.train(settings).metrics("start")[-1]["step"] == 1
+
+
+def test_a_reward_that_once_timed_out_is_no_change_and_unused_columns_are_not_stored(config):
+    def judge(completions):
+        return [timed_out.pop() if timed_out else len(text) for text in completions]
+
+    timed_out, rows = [None], [{"prompt": f"{n}", "notes": "Private"} for n in range(4)]
+    settings = config("grpo", rows, preference={"rewards": judge})
+    ftnb.train(settings, run={"time_limit": "0.001s"})
+    assert "Private" not in Path("run/checkpoints/step-1/training/state.json").read_text()
     assert ftnb.train(settings).metrics("start")[-1]["step"] == 1
 
 
@@ -390,6 +403,8 @@ def test_data_of_the_wrong_shape_is_refused_naming_the_objective_that_fits(confi
         ("sft", {"preference": {"beta": 0.2}}, "no effect with objective=sft"),
         ("dpo", {"preference": {"generations": 4}}, "set objective=grpo"),
         ("dpo", {"lora": {"dropout": 0.1}}, "lora.dropout"),
+        ("dpo", {"method": "scratch"}, "no reference"),
+        ("kto", {"train": {"batch_size": 1}}, "2 or more"),
         ("dpo", {"preference": {"start_from": "nowhere"}}, "nowhere does not exist"),
         ("grpo", {"preference": {"rewards": "exact_match"}}, "needs reference answers"),
         ("grpo", {"preference": {"rewards": "absent:reward"}}, "Can't import absent"),

@@ -143,6 +143,10 @@ def test_grpo_samples_from_ftnbs_tokens_and_rewards_get_the_files_columns(config
     assert (seen["ids"], seen["prompts"][4], seen["level"][4]) == (formatter.prompt_ids("Say 0"), "Say 1", 1)
 
 
+def test_an_epoch_of_grpo_is_its_whole_steps(config):
+    assert ftnb.trl_trainer(config("grpo", train={"steps": None, "epochs": 1})).args.max_steps == 2
+
+
 def test_no_telemetry_is_sent(config, monkeypatch):
     monkeypatch.delenv("CI", raising=False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
@@ -157,7 +161,7 @@ def test_no_telemetry_is_sent(config, monkeypatch):
         ("dpo", {"method": "full"}, "needs method=lora"),
         ("dpo", {"fit": {"strategy": "fsdp"}}, "no FSDP"),
         ("dpo", {"model": {"precision": "fp16"}}, "can't scale the loss"),
-        ("kto", {"train": {"batch_size": 1}}, "Set it to 2"),
+        ("grpo", {"train": {"batch_size": 10}}, "there are 9"),
     ],
 )
 def test_what_only_train_can_do_is_refused(config, objective, changes, message):

@@ -163,7 +163,12 @@ class Config(Section):
             raise ValueError("run.start_over and run.resume_from contradict each other. Remove one.")
         if conflict := preference_conflict(self.preference, self.objective):
             raise ValueError(conflict)
+        if self.objective == "kto" and self.train.batch_size < 2:
+            raise ValueError(
+                "objective=kto scores each prompt with another row's answer too. Set train.batch_size to 2 or more."
+            )
         supervised_only = {
+            "method=scratch: a model with random weights is no reference": self.method == "scratch",
             "data.train_on=all: only the last answer is judged": self.data.train_on == "all",
             "train.batch_unit=sequences: a row is judged whole": self.train.batch_unit == "sequences",
             "lora.dropout, which would blur the comparison with the reference": self.lora.dropout > 0,

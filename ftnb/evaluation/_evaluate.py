@@ -150,7 +150,7 @@ def before_and_after(
         with base_model(folder) as base:
             before = replies(base, [case.ids for case in reached], stops, limit, seconds=left)
             figures["before"] = _measures(base, folder, work) if work else {}
-        del base
+        del base  # and by now each objective holds its reference's scores
     figures["after"] = _measures(trained_model(folder)[0], folder, work) if work else {}
     answers = _answers(reached, formatter.tokenizer, before=before, after=after)
     for when in ("before", "after") if has_base else ("after",):

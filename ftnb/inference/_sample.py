@@ -9,7 +9,7 @@ __all__ = ['Sampling', 'sample_answers']
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,7 @@ def _draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
 
 # %% ../../nbs/inference/01_sample.ipynb #aae728a2
 def _cache_in(output: Any) -> dict[str, Any]:
-    caches = {name: output.get(name) for name in ("cache", "past_key_values", "cache_params")}
-    return dict(islice(((name, cache) for name, cache in caches.items() if hasattr(cache, "reorder_cache")), 1))
+    return {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
 
 # %% ../../nbs/inference/01_sample.ipynb #383ca7de
 @torch.no_grad()
@@ -49,6 +48,10 @@ def sample_answers(
     sampling: Sampling,
 ) -> list[list[int]]:
     "An answer for each of `prompts`, which may repeat, drawn by its row of `uniforms`. `forward` calls `model.decode`."
+    runs = [list(places) for _, places in groupby(range(len(prompts)), lambda at: len(prompts[at]))]
+    if runs[1:] and not model.kernels.flat:
+        apart = (sample_answers(model, forward, prompts[run[0] : run[-1] + 1], uniforms[run], sampling) for run in runs)
+        return [answer for answers in apart for answer in answers]
     distinct = {prompt.tobytes(): prompt for prompt in prompts}
     device, width = model.device, max(map(len, prompts))
     ids = to_device(np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in distinct.values()]), device)
@@ -61,7 +64,9 @@ def sample_answers(
         new = slice(-1 if cache else 0, None)
         optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
         optional = {name: value for name, value in optional.items() if name in accepted}
-        output = forward(input_ids=ids[:, new], attention_mask=mask, use_cache=True, **cache, **optional)
+        output = forward(
+            input_ids=ids[:, new], attention_mask=mask if runs[1:] else None, use_cache=True, **cache, **optional
+        )
         tokens = _draw(output.logits[rows, -1], draws[active, count], sampling.temperature)
         for answer, token in zip(active, tokens.flatten().tolist(), strict=True):
             answers[answer].append(token)

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from trl import DPOConfig, GRPOConfig, KTOConfig, SFTConfig
-from trl.kernels import chunked_logprob
 
 from .._errors import InputError
 from ..config._config import Config
@@ -97,9 +96,15 @@ def trl_arguments(config: Config, run: ResolvedRun, changes: Mapping[str, Any]) 
     "TRL's config for `run`. `changes` are TRL's own arguments."
     hardware, devices, precision = run.hardware, run.setup.devices, run.setup.model.precision
     gpu, longest = bool(hardware.gpus), max(int(groups.lengths.max(initial=0)) for groups in (run.train, run.held_out))
+    if config.train.drop_last and len(run.train) < config.train.batch_size:
+        raise InputError(
+            f"A step takes {config.train.batch_size} rows, and there are {len(run.train)}. Lower train.batch_size."
+        )
     if precision == "fp16" and not gpu:
         raise InputError("TRL's trainers can't scale the loss on a CPU. Set model.precision to fp32 or bf16.")
     if gpu and not hardware.native_bf16:
+        from trl.kernels import chunked_logprob
+
         chunked_logprob._TRITON_AVAILABLE = False  # TRL has no public switch for it
     renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__  # in transformers 5.23
     recompute = "activation_checkpointing" if renamed else "gradient_checkpointing"

@@ -9,12 +9,10 @@ __all__ = ['sft_rows', 'dpo_rows', 'kto_rows', 'passing_through', 'grpo_rows', '
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..data._groups import Group
 from ..data.chat._formatter import ChatFormatter
 from ..objectives._dpo import pair_tokens
-from ..objectives._objective import answer_start
+from ..objectives._objective import prompt_and_answer
 from ..objectives._rewards import Rewards
 
 # %% ../../nbs/integrations/02_trl_data.ipynb #8626305f
@@ -30,7 +28,7 @@ def dpo_rows(groups: Iterable[Group]) -> _Rows:
 
 # %% ../../nbs/integrations/02_trl_data.ipynb #72cd628e
 def kto_rows(groups: Sequence[Group], batch_size: int) -> _Rows:
-    halves = [np.split(group.sequences[0].ids, [answer_start(group.sequences[0])]) for group in groups]
+    halves = [prompt_and_answer(group.sequences[0]) for group in groups]
     before = (at - 1 if at % batch_size else min(at + batch_size, len(groups)) - 1 for at in range(len(groups)))
     return [
         {

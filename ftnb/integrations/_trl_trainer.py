@@ -186,6 +186,7 @@ def trl_trainer(
     config, hardware = to_config(config, settings), detect()
     _require_plain(config)
     asked = config.replace(fit={"strategy": "ddp"} | ({} if is_rank() else {"devices": 1}))
+    asked = asked.replace(train={"drop_last": True}) if asked.objective == "grpo" else asked  # as its trainer does
     preflight(asked, hardware, say)
     job = make_job(asked, hardware)
     changes, intervals = _plain_arguments(job, trl_args or {})

@@ -40,7 +40,7 @@ from ..training._setup import Setup, WeightSource
 # %% ../../nbs/launch/04_resolve.ipynb #456b3dca
 @dataclass(frozen=True)
 class ResolvedRun:
-    "What one launch trains with. Nothing in it is `auto` or missing."
+    "What one launch trains with. Nothing about what is learned, or how it fits, is `auto` or missing."
 
     setup: Setup
     memory: MemorySettings

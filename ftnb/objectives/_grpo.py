@@ -46,6 +46,12 @@ def _advantages(rewards: NDArray[Any]) -> list[float]:
 def _means(**columns: NDArray[Any]) -> dict[str, float]:
     return {name: float(np.nanmean(values)) for name, values in columns.items() if not np.isnan(values).all()}
 
+# %% ../../nbs/objectives/05_grpo.ipynb #877661f2
+def _differ(first: list[float | None], second: list[float | None]) -> bool:
+    "By more than another GPU's rounding. An answer that went unscored, as after a time-out, says nothing."
+    then, now = np.array([first, second], float)  # None becomes NaN
+    return bool((abs(now - then) > 1e-3 * np.nanmax([1e-3, *abs(then)])).any())
+
 # %% ../../nbs/objectives/05_grpo.ipynb #1f318e8f
 class GRPO(Objective):
     name, unit, row_type, needs = "grpo", "prompt", PromptOnly, "a prompt"
@@ -92,15 +98,18 @@ class GRPO(Objective):
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        for at, name in enumerate(self.rewards.names if state else ()):
-            now = self.rewards.scores(state["keywords"], StepState(**state["at"]))[at]
-            if (
-                now != state["scores"][at]
-                and now == self.rewards.scores(state["keywords"], StepState(**state["at"]))[at]
-            ):
+        if not state:
+            return
+
+        def again() -> list[list[float | None]]:
+            return self.rewards.scores(state["keywords"], StepState(**state["at"]))
+
+        for at, (then, now) in enumerate(zip(state["scores"], again(), strict=True)):
+            if _differ(then, now) and not _differ(now, again()[at]):  # one that is random can't be checked
                 raise InputError(
-                    f"The reward {name} no longer gives the scores that it gave this run. Put it back as it was, or "
-                    "begin another run in a new run.output, with the last checkpoint in preference.start_from."
+                    f"The reward {self.rewards.names[at]} no longer gives the scores that it gave this run. Put it "
+                    "back as it was, or restart Python if it keeps state. To go on with the new one, begin a run from "
+                    "the last checkpoint: name an adapter in preference.start_from, or a whole model in model.name."
                 )
 
     def prepare(self, groups: Sequence[Group], policy: Policy, state: StepState) -> PreparedBatch:

@@ -24,7 +24,7 @@ from ftnb.objectives._objective import (
     StepState,
     Workload,
     answer_log_prob,
-    answer_start,
+    prompt_and_answer,
     reference_log_probs,
     with_answer,
 )
@@ -48,7 +48,7 @@ class KTO(Objective):
             )
 
     def prepare(self, groups: Sequence[Group], policy: Policy, state: StepState) -> PreparedBatch:
-        halves = [np.split(group.sequences[0].ids, [answer_start(group.sequences[0])]) for group in groups]
+        halves = [prompt_and_answer(group.sequences[0]) for group in groups]
         own, mismatched = [], []
         for at, (group, (prompt, answer)) in enumerate(zip(groups, halves, strict=True)):
             own.append(replace(group, sequences=[with_answer(prompt, answer)]))

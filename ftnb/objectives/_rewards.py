@@ -111,7 +111,7 @@ def reward_function(setting: str, columns: Collection[str]) -> Callable[..., Any
                     scores = thread.submit(asyncio.run, scores).result()
         return _scores(name, scores, len(given["completions"]))
 
-    scored.__name__ = name
+    scored.__name__, vars(scored)["keywords"] = name, keywords
     return scored
 
 # %% ../../nbs/objectives/04_rewards.ipynb #3ed2154a
@@ -137,11 +137,13 @@ class Rewards:
         ends = self._formatter._ends
         given["reference"] = [without_ends(one, ends) if isinstance(one, str) else one for one in given["reference"]]
         chats = [group.fields["messages"] for group in groups]
-        return given | {
+        given |= {
             "prompts": [chat[-1]["content"] for chat in chats] if self._as_text else chats,
             "completions": [self._completion(*pair) for pair in zip(groups, answers, strict=True)],
             "completion_ids": list(answers),
         }
+        taken = {"completions"}.union(*(vars(function)["keywords"] for function in self.functions))
+        return {key: values for key, values in given.items() if key in taken}
 
     def scores(self, keywords: dict[str, list[Any]], state: StepState) -> list[list[float | None]]:
         "For each function, its score for each answer."

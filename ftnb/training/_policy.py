@@ -188,45 +188,47 @@ class ModelPolicy:
             self._reference[name] = (weight := local(self.trained[name])).to("cpu", copy=True)
             weight.copy_(other)
 
-    def _backpropagate(
-        self, objective: Objective, groups: Sequence[Group], memory: MemorySettings, scale: float, per_label: float
-    ) -> list[list[SequenceScores]]:
+    def _token_weights(
+        self, objective: Objective, groups: Sequence[Group], memory: MemorySettings
+    ) -> tuple[dict[_Place, Tensor], list[int]]:
+        "The loss's gradient by each labelled token, where that is known or must be found first; and the other groups."
         weights, whole, large = dict[_Place, Tensor](), list[int](), list[int]()
         for at, group in enumerate(groups):
             if (known := objective.token_weights(group)) is None:
                 (whole if self.model.fits(group.sequences, memory) else large).append(at)
             for n, weight in enumerate(known or ()):
                 weights |= {(at, n): torch.full([trained_tokens([group.sequences[n]])], weight)} if weight else {}
-        if large or (self.sharded and not objective.has_dropout):  # another rank may have some
-            for at, scores in zip(
-                large, self._score([groups[at] for at in large], memory, objective.temperature), strict=True
-            ):
-                with torch.enable_grad():
-                    leaves = [each.log_probs.requires_grad_() for each in scores]
-                    gradients = torch.autograd.grad(objective.loss(groups[at], scores)["loss"], leaves)
+        if any(self.context.gather(bool(large))) if self.sharded else large:
+            scored = self._score([groups[at] for at in large], memory, objective.temperature)
+            for at, scores in zip(large, scored, strict=True):
+                leaves = [each.log_probs.requires_grad_() for each in scores]
+                gradients = torch.autograd.grad(objective.loss(groups[at], scores)["loss"], leaves)
                 weights |= {(at, n): gradient for n, gradient in enumerate(gradients)}
+        return weights, whole
 
-        found: _Found = {}
-        with torch.enable_grad(), self._lockstep(self._idle_pass):
-            for bundles in ([[place] for place in weights], [self._places(groups, at) for at in whole]):
-                for places in self._micro_batches(groups, bundles, memory):
-                    given = torch.cat([weights[place] for place in places]) * scale if places[0] in weights else None
-                    given = None if given is None else given.to(self.model.device, non_blocking=True)
-                    batch, output, own = self._forward(groups, places, memory, objective.temperature, given)
-                    if given is not None:
-                        loss = (output.log_probs * given).sum()
-                    else:
-                        each = (
-                            (groups[at], [own[place] for place in self._places(groups, at)])
-                            for at, n in places
-                            if not n
-                        )
-                        loss = scale * torch.stack([objective.loss(*pair)["loss"] for pair in each]).sum()
-                    (
-                        loss if output.aux_loss is None else loss + output.aux_loss * per_label * len(batch.targets)
-                    ).backward()
-                    found |= {place: SequenceScores(one.log_probs.detach(), one.correct) for place, one in own.items()}
-                    self._computed += batch.inputs["input_ids"].numel()
+    @torch.enable_grad()
+    def _backpropagate(
+        self, objective: Objective, groups: Sequence[Group], memory: MemorySettings, scale: float, per_label: float
+    ) -> list[list[SequenceScores]]:
+        def backward(loss: Tensor, batch: MicroBatch, output: Scores, own: _Found) -> None:
+            balancing = 0 if output.aux_loss is None else output.aux_loss * per_label * len(batch.targets)
+            (loss + balancing).backward()
+            found.update({place: SequenceScores(one.log_probs.detach(), one.correct) for place, one in own.items()})
+            self._computed += batch.inputs["input_ids"].numel()
+
+        (weights, whole), found = self._token_weights(objective, groups, memory), _Found()
+        with self._lockstep(self._idle_pass):
+            for places in self._micro_batches(groups, [[place] for place in weights], memory):
+                given = (torch.cat([weights[place] for place in places]) * scale).to(
+                    self.model.device, non_blocking=True
+                )
+                batch, output, own = self._forward(groups, places, memory, objective.temperature, given)
+                backward((output.log_probs * given).sum(), batch, output, own)
+            for places in self._micro_batches(groups, [self._places(groups, at) for at in whole], memory):
+                batch, output, own = self._forward(groups, places, memory, objective.temperature)
+                scores = {at: [own[place] for place in self._places(groups, at)] for at, n in places if not n}
+                losses = [objective.loss(groups[at], each)["loss"] for at, each in scores.items()]
+                backward(scale * torch.stack(losses).sum(), batch, output, own)
         return _on_host(found, groups)
 
     @torch.no_grad()
