@@ -4,11 +4,10 @@ python benchmarks/preference.py [dpo] [kto] [grpo] [train.steps=40 ...]
 """
 
 import platform
-import re
 import sys
 import tempfile
 import time
-from collections import Counter
+from contextlib import chdir
 
 import torch
 from contenders import DATA, MODEL
@@ -47,19 +46,13 @@ def intents(name):
     return [row.messages for row in read_rows(data)]
 
 
-def word_f1(completions, reference):
-    """SQuAD's F1: the overlap between the words of an answer and of the reference."""
-    words = (
-        [Counter(re.findall(r"\w+", text.lower())) for text in pair]
-        for pair in zip(completions, reference, strict=True)
-    )
-    return [2 * (said & wanted).total() / max(said.total() + wanted.total(), 1) for said, wanted in words]
-
-
 def grpo():
-    data = {"path": DATA / "short_answers.csv", "max_length": 100, "too_long": "drop", "eval_size": 100}
-    preference = {"rewards": word_f1, "max_new_tokens": 16}
-    return {"data": data, "train": {"steps": 40, "batch_size": 4, "lr": 5e-4}, "preference": preference}
+    """One epoch of supervised training teaches the labels' form. GRPO is then told only which samples are right."""
+    columns = {"prompt": "text", "response": "category"}
+    data = {"path": DATA / "banking_train.csv", "eval_path": DATA / "banking_test.csv", "columns": columns}
+    first = ftnb.train(model=MODEL, data=data, train={"epochs": 1, "lr": 5e-4}, run={"output": "sft", "report_time": 0})
+    preference = {"rewards": "exact_match", "max_new_tokens": 16, "start_from": first.path}
+    return {"data": data, "train": {"epochs": 1, "batch_size": 8, "lr": 2e-4}, "preference": preference}
 
 
 def main():
@@ -67,8 +60,8 @@ def main():
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
     lines = [f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"]
     for objective in [word for word in sys.argv[1:] if "=" not in word] or settings:
-        with tempfile.TemporaryDirectory() as folder:
-            began, place = time.monotonic(), {"output": folder, "report_time": 0, "log_every": 4, "eval_every": 0}
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            began, place = time.monotonic(), {"output": "run", "report_time": 0, "log_every": 4, "eval_every": 0}
             config = to_config(settings[objective](), {"objective": objective, "model": MODEL, "run": place})
             run = ftnb.train(with_pairs(config, pairs))
             first, *_, last = run.metrics("eval")
