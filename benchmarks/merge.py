@@ -22,9 +22,10 @@ from transformers import GenerationConfig, LlamaConfig
 
 from ftnb import Config
 from ftnb.export._merge import merge, write_merged
-from ftnb.export._tensors import LazyTensor, write_tensors
+from ftnb.export._tensors import write_tensors
 from ftnb.models._adapters import add_adapters
 from ftnb.models._spec import ModelSpec, meta_model, model_spec
+from ftnb.models._stored import LazyTensor
 
 
 def shape(width, layers):

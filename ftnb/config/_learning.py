@@ -29,7 +29,7 @@ def _with_numbers(value: object) -> object:
 # %% ../../nbs/config/02_learning.ipynb #75dbbcae
 _Revision = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
-# %% ../../nbs/config/02_learning.ipynb #05bd2a84
+# %% ../../nbs/config/02_learning.ipynb #d39c4d5c
 class ModelSettings(Section):
     "The model to start from."
 
@@ -46,6 +46,10 @@ class ModelSettings(Section):
     precision: Literal["auto", Precision] = Field(
         "auto", description="The type to compute in. auto is bf16 where it is native, fp16 on older GPUs, else fp32."
     )
+    quant_experts: bool = Field(True, description="Whether 4bit also holds a mixture's experts in 4 bits.")
+    scaled_fp16: bool = Field(
+        False, description="In fp16, keep activations in fp32. ftnb turns this on for a model that overflows."
+    )
     overrides: Annotated[dict[str, JsonValue], BeforeValidator(_with_numbers)] = Field(
         {}, description="Changes to the model's config.json, such as RoPE scaling."
     )
@@ -57,7 +61,7 @@ def _names(value: object) -> object:
         return [name.strip() for name in value.split(",")]
     return "all-linear" if value == ["all-linear"] else value
 
-# %% ../../nbs/config/02_learning.ipynb #0acfbc32
+# %% ../../nbs/config/02_learning.ipynb #f284c02b
 class LoraSettings(Section):
     "The adapter, when the method is lora."
 
@@ -66,6 +70,9 @@ class LoraSettings(Section):
     dropout: Number = Field(0.0, lt=1, description="The share of the adapter's inputs dropped in training.")
     targets: Annotated[list[str] | Literal["all-linear"], BeforeValidator(_names)] = Field(
         "all-linear", min_length=1, description="all-linear, or layer names such as [q_proj, v_proj]."
+    )
+    expert_r: Count | None = Field(
+        None, description="The rank for each of a mixture's experts. By default, r over the experts that a token uses."
     )
     dora: bool = Field(False, description="Also learn each row's magnitude (DoRA). Slower; can help at low ranks.")
     rslora: bool = Field(False, description="Scale by alpha / sqrt(r) (rsLoRA), which suits high ranks.")

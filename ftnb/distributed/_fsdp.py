@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['quantising_on', 'first_layers', 'parameter_count', 'shard', 'local', 'whole', 'placed_like', 'trained_weights']
 
-# %% ../../nbs/distributed/04_fsdp.ipynb #8fdb4981
+# %% ../../nbs/distributed/04_fsdp.ipynb #41e92240
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -69,14 +70,17 @@ def _as_plain_floats(layer: Any, device: torch.device) -> None:
     packed = packed.view(torch.float32) if len(packed) % 4 == 0 else packed
     layer.weight, layer.quant_storage = nn.Parameter(packed[:, None], requires_grad=False), packed.dtype
 
-# %% ../../nbs/distributed/04_fsdp.ipynb #d11186fc
+# %% ../../nbs/distributed/04_fsdp.ipynb #adf1bdb8
 def parameter_count(model: nn.Module) -> int:
     "How many weights `model` has, however they are packed or sharded."
     packed = [module for module in model.modules() if isinstance(module, Linear4bit)]
     hidden = sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in packed)
+    for module in model.modules():
+        for name, stack in vars(module).get("stacks", {}).items():
+            hidden += len(held := getattr(module, name)) * math.prod(stack.shape) - held.numel()
     return sum(parameter.numel() for parameter in model.parameters()) + int(hidden)
 
-# %% ../../nbs/distributed/04_fsdp.ipynb #62b1348f
+# %% ../../nbs/distributed/04_fsdp.ipynb #b6436a00
 def shard(
     model: LogProbModel, cpu_offload: bool, casts: bool, context: DistributedContext, device: torch.device
 ) -> None:
@@ -87,7 +91,7 @@ def shard(
             _as_plain_floats(module, device)
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mesh": DeviceMesh.from_group(context.group, device.type), "offload_policy": offload}
-    casts = casts and model.dtype != torch.float32
+    casts = casts and model.dtype != torch.float32 and not model.scaled  # it would cast the activations too
     precision = MixedPrecisionPolicy(model.dtype, torch.float32) if casts else MixedPrecisionPolicy()
     for layer in model.layers:
         sharded = fully_shard(layer, mp_policy=precision, **options)

@@ -6,7 +6,7 @@
 __all__ = ['BackendReply', 'BackendUnavailable', 'uses_tools', 'CheckPrompts', 'in_transformers', 'error_line', 'in_llama_cpp',
            'in_ollama', 'run_tool']
 
-# %% ../../nbs/export/06_backends.ipynb #950e881f
+# %% ../../nbs/export/06_backends.ipynb #58b83cac
 import json
 import os
 import secrets
@@ -25,14 +25,17 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
+from transformers.utils.quantization_config import Mxfp4Config
 
 from .._errors import InputError
 from ..hardware._machine import detect
 from ..inference._generate import Reply, replies
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import free_bytes
+from ..models._config import published_config
 from ..models._load import no_progress_bars
+from ..models._spec import ModelSpec, meta_model
 
 # %% ../../nbs/export/06_backends.ipynb #59aedb62
 class BackendReply(NamedTuple):
@@ -74,20 +77,22 @@ def _require_memory(needed: float, free: int) -> None:
     if 1.15 * needed > free:
         raise BackendUnavailable(f"it needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free")
 
-# %% ../../nbs/export/06_backends.ipynb #1622d0b0
+# %% ../../nbs/export/06_backends.ipynb #bbbb25ca
 def in_transformers(folder: Path, trial: CheckPrompts) -> list[BackendReply | None]:
     "The replies of the model in `folder`."
     stored, hardware = json.loads((folder / "config.json").read_bytes())["dtype"], detect()
     widen = not hardware.gpus and (stored == "float16" or not hardware.cpu_bf16) and stored != "float32"  # too slow
-    _require_memory(sum(path.stat().st_size for path in folder.glob("*.safetensors")) * (1 + widen), sum(free_bytes()))
+    spec = ModelSpec(str(folder), published_config(str(folder), trial.remote_code), trust_remote_code=trial.remote_code)
+    _require_memory(meta_model(spec).num_parameters() * (4 if widen or stored == "float32" else 2), sum(free_bytes()))
     with no_progress_bars():
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trial.remote_code)
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        model: Any = spec.family.loader(spec.architecture).from_pretrained(
             folder,
             dtype=torch.float32 if widen else "auto",
             device_map="auto" if hardware.gpus else None,
             trust_remote_code=trial.remote_code,
             use_kernels=False,
+            **({"quantization_config": Mxfp4Config(dequantize=True)} if spec.stored_as else {}),
         )
     rows = [
         case.ids

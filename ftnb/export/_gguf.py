@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GgufContents', 'plan_gguf', 'write_gguf', 'adds_bos']
 
-# %% ../../nbs/export/04_gguf.ipynb #3177de92
+# %% ../../nbs/export/04_gguf.ipynb #ad65dd1a
 import copy
 import math
 from collections.abc import Callable
@@ -23,8 +23,9 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ._merge import Merged
-from ._tensors import LazyTensor, cast
+from ._tensors import cast
 from ._vocabulary import Unsupported, Vocabulary
+from ..models._stored import LazyTensor
 from ..models.families._known import family_of
 
 # %% ../../nbs/export/04_gguf.ipynb #47a11ae6

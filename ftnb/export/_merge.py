@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merged', 'merge', 'natural_dtype', 'write_merged']
 
-# %% ../../nbs/export/02_merge.ipynb #e7910010
+# %% ../../nbs/export/02_merge.ipynb #2680af7f
 import copy
 import json
 import math
@@ -22,16 +22,24 @@ import torch
 from bitsandbytes import functional as bnb
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
 from .._errors import InputError
 from ..config._config import RECORD
-from ._experts import lora_scale, spread_over_experts
-from ._tensors import LazyTensor, own_code, stored_tensors, tensors_in, unpacked, write_tensors
+from ._experts import expert_roundings, lora_scale, spread_over_experts
+from ._tensors import write_tensors
 from ..models._adapters import adapter_tokens
 from ..models._spec import ModelSpec, meta_model
+from ftnb.models._stored import (
+    LazyTensor,
+    loaded_names,
+    own_code,
+    processor_files,
+    stored_tensors,
+    tensors_in,
+    unpacked,
+)
+from ..models._towers import in_whole_model
 from ..run._record import CONFIG
 from ..run._sealed import read_seal
 
@@ -52,7 +60,7 @@ def _with_lora(weight: Tensor, parts: Mapping[str, LazyTensor], settings: Mappin
         weight *= (parts["magnitude"].load().float() / weight.norm(dim=1))[:, None]
     return weight
 
-# %% ../../nbs/export/02_merge.ipynb #217fa276
+# %% ../../nbs/export/02_merge.ipynb #ed10b0ee
 @dataclass(frozen=True)
 class _MergedTensor:
     "How one stored tensor becomes the trained one."
@@ -71,25 +79,12 @@ class _MergedTensor:
             weight = torch.cat([weight, weight.new_zeros(self.shape[0] - len(weight), *self.shape[1:])])
         if "rows" in self.parts:
             weight = weight.index_copy(0, torch.tensor(self.tokens), self.parts["rows"].load().to(weight.dtype))
-        if "delta" in self.parts:
-            return weight.float() + self.parts["delta"].load()
         weight = weight.T if self.turned else weight
         weight = self.quantise(weight) if self.quantise else weight
+        if "delta" in self.parts:
+            return weight.float() + self.parts["delta"].load()
         weight = _with_lora(weight, self.parts, self.settings) if "A" in self.parts else weight
         return weight.T if self.turned else weight
-
-# %% ../../nbs/export/02_merge.ipynb #c7759d10
-def _loaded_names(model: PreTrainedModel, stored: Mapping[str, LazyTensor]) -> dict[str, str]:
-    "The model's own name for each stored tensor, where it has one."
-    known, names = model.state_dict().keys(), {}
-    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    for key in stored:
-        renamed = key
-        for rule in renamings:
-            renamed = rule.rename_source_key(renamed)[0]
-        guesses = (key, renamed, f"{model.base_model_prefix}.{renamed}")
-        names[key] = next((guess for guess in guesses if guess in known), renamed)
-    return names
 
 # %% ../../nbs/export/02_merge.ipynb #a49e667f
 _PARTS = {
@@ -99,12 +94,12 @@ _PARTS = {
     "rows": r"\.token_adapter\.trainable_tokens_delta$",
 }
 
-# %% ../../nbs/export/02_merge.ipynb #54b91f4c
-def _updates(adapter: Path) -> dict[str, dict[str, LazyTensor]]:
+# %% ../../nbs/export/02_merge.ipynb #a4f23656
+def _updates(adapter: Path, model: PreTrainedModel) -> dict[str, dict[str, LazyTensor]]:
     "The adapter's tensors, by the weight that they change."
     updates: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     for key, lazy in tensors_in(adapter / "adapter_model.safetensors").items():
-        name = key.removeprefix("base_model.model.").replace(".base_layer.bias", ".bias")
+        name = in_whole_model(model, key.removeprefix("base_model.model.")).replace(".base_layer.bias", ".bias")
         part = next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), "whole")
         name = name if part == "whole" else re.sub(_PARTS[part], ".weight", name)
         updates[name.replace(".token_adapter.", ".")][part] = lazy  # "whole" is a trained bias
@@ -153,16 +148,15 @@ def _companions(saved: Path) -> list[Path]:
     names = {name.partition("/")[0] for name in sealed["files"]} if sealed else {path.name for path in saved.iterdir()}
     return [saved / name for name in sorted(names) if not re.fullmatch(skipped, name)]
 
-# %% ../../nbs/export/02_merge.ipynb #0bb15569
+# %% ../../nbs/export/02_merge.ipynb #40f0f35b
 def _base_architecture(spec: ModelSpec, tokens: list[int]) -> PreTrainedConfig:
     architecture = copy.deepcopy(spec.architecture)
-    if (stored := getattr(architecture, "quantization_config", None)) is not None:
-        if not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
-            raise InputError(
-                f"{spec.name} is stored as {stored.get('quant_method')}, which ftnb can't merge into. "
-                "Use the adapter as it is, or train on the unquantised model."
-            )
-        del architecture.quantization_config
+    if spec.published_quant == "none":
+        raise InputError(
+            f"{spec.name} is stored as {spec.stored_as}, which ftnb can't merge into. "
+            "Use the adapter as it is, or train on the unquantised model."
+        )
+    vars(architecture).pop("quantization_config", None)
     text = architecture.get_text_config()
     text.vocab_size = max(text.vocab_size, max(tokens, default=0) + 1)
     return architecture
@@ -177,34 +171,50 @@ def _require_match(name: str, parts: Mapping[str, LazyTensor], shape: tuple[int,
             "to merge them into. Check that model.name still holds the model that the run started from."
         )
 
-# %% ../../nbs/export/02_merge.ipynb #fed82f3d
-def _adapted(spec: ModelSpec, adapter: Path, original: bool) -> Merged:
-    settings, updates = json.loads((adapter / "adapter_config.json").read_bytes()), _updates(adapter)
-    tokens = adapter_tokens(adapter)
-    model, source = meta_model(replace(spec, architecture=_base_architecture(spec, tokens))), spec.name
-    stored, packed = unpacked(stored_tensors(source, spec.revision))
-    names, shapes = _loaded_names(model, stored), {name: tuple(t.shape) for name, t in model.state_dict().items()}
-    quantised = set() if original or packed or spec.quant == "none" else spec.family.quantised_weights(model)
-    _settle_tie(model, stored, names, updates)
-    spread_over_experts(model, {names[key]: lazy for key, lazy in stored.items()}, updates, settings)
-    layers, tensors = {f"{name}.weight": layer for name, layer in model.named_modules()}, {}
+# %% ../../nbs/export/02_merge.ipynb #d3522434
+def _roundings(
+    spec: ModelSpec, model: PreTrainedModel, stored: Mapping[str, LazyTensor], exact: set[str]
+) -> dict[str, Callable[[Tensor], Tensor]]:
+    "What loading did to each tensor that it quantised. Those in `exact` were held as they are stored."
 
     def quantise(weight: Tensor) -> Tensor:
         return _as_quantised(weight.to(spec.dtype), spec.quant)
 
+    linear = spec.family.quantised_weights(model) if spec.quant != "none" and not spec.published_quant else ()
+    experts = expert_roundings(model, stored, spec.dtype) if spec.packs_experts else {}
+    return {name: how for name, how in (dict.fromkeys(linear, quantise) | experts).items() if name not in exact}
+
+# %% ../../nbs/export/02_merge.ipynb #5aa8465f
+def _adapted(spec: ModelSpec, adapter: Path, original: bool) -> Merged:
+    settings, tokens = json.loads((adapter / "adapter_config.json").read_bytes()), adapter_tokens(adapter)
+    model, source = meta_model(replace(spec, architecture=_base_architecture(spec, tokens))), spec.name
+    stored, packed, updates = stored_tensors(source, spec.revision), set[str](), _updates(adapter, model)
+    if any(key.endswith("proj_blocks") for key in stored) and not settings.get("target_parameters"):
+        model.config.quantization_config = spec.architecture.quantization_config
+    else:
+        stored, packed = unpacked(stored)
+    names, shapes = loaded_names(model, stored), {name: tuple(t.shape) for name, t in model.state_dict().items()}
+    _settle_tie(model, stored, names, updates)
+    by_name = {names[key]: lazy for key, lazy in stored.items()}
+    exact = {names[key] for key in packed if spec.stored_as != "fp8"}
+    roundings = {} if original else _roundings(spec, model, by_name, exact)
+    spread_over_experts(model, by_name, updates, settings)
+    layers, tensors = {f"{name}.weight": layer for name, layer in model.named_modules()}, {}
     for key, lazy in stored.items():
         name = names[key]
-        shape, parts = shapes.get(name, lazy.shape), updates.pop(name, {})
+        shape, parts = lazy.shape if len(lazy.shape) > 2 else shapes.get(name, lazy.shape), updates.pop(name, {})
         turned = isinstance(layers.get(name), Conv1D | nn.Embedding)
         if key in packed and turned:  # bitsandbytes stores a Conv1D as a linear layer
             lazy = lazy._replace(load=partial(lambda load: load().T, lazy.load))
         _require_match(name, parts, shape[::-1] if turned else shape, adapter)
-        recipe = _MergedTensor(lazy, shape, turned, quantise if name in quantised else None, parts, tokens, settings)
+        recipe = _MergedTensor(lazy, shape, turned, roundings.get(name), parts, tokens, settings)
         tensors[key] = LazyTensor(shape, lazy.dtype, recipe)
     for name, parts in updates.items():
         _require_match(name, parts, None, adapter)
     code = own_code(source, spec.revision) if spec.trust_remote_code else []
-    return Merged(model, tensors, _companions(adapter) + code)
+    return Merged(
+        model, tensors, processor_files(source, spec.revision, spec.own_tokenizer) + _companions(adapter) + code
+    )
 
 # %% ../../nbs/export/02_merge.ipynb #4a17cabe
 def merge(spec: ModelSpec, saved: Path, original: bool = False) -> Merged:
@@ -213,11 +223,11 @@ def merge(spec: ModelSpec, saved: Path, original: bool = False) -> Merged:
         return _adapted(spec, saved, original)
     return Merged(meta_model(spec), stored_tensors(str(saved)), _companions(saved))
 
-# %% ../../nbs/export/02_merge.ipynb #34845871
+# %% ../../nbs/export/02_merge.ipynb #e2ea0ec6
 def natural_dtype(spec: ModelSpec, merged: Merged) -> torch.dtype:
     "The 16-bit type that suits this model."
     if spec.precision != "fp32":
-        return spec.dtype
+        return torch.bfloat16 if spec.scaled else spec.dtype
     return torch.float16 if any(lazy.dtype == torch.float16 for lazy in merged.tensors.values()) else torch.bfloat16
 
 # %% ../../nbs/export/02_merge.ipynb #c0398a49

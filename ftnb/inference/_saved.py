@@ -143,13 +143,11 @@ def free_bytes() -> tuple[int, int]:
     "Free memory on this process's GPU, if it has one, and on the host."
     return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0, psutil.virtual_memory().available
 
-# %% ../../nbs/inference/02_saved.ipynb #d1a29cb6
+# %% ../../nbs/inference/02_saved.ipynb #4ccb138d
 def can_hold(folder: RunFolder) -> bool:
     "Whether the trained model's weights fit in the memory that is free, with a little to spare."
     forget_models()
     spec = spec_for(folder, saved_model(folder))
-    needed = weight_bytes(
-        meta_model(spec), spec.quant, replace(spec, precision=usable_precision(spec.precision)).weight_dtype
-    )
+    needed = weight_bytes(meta_model(spec), replace(spec, precision=usable_precision(spec.precision)))
     gpu, host = free_bytes()
     return 1.1 * needed < (gpu or host)

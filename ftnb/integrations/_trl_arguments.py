@@ -91,7 +91,7 @@ def _objective(config: Config, max_length: int) -> dict[str, Any]:
     }
     return beta | {"max_length": max_length} | own[config.objective]
 
-# %% ../../nbs/integrations/01_trl_arguments.ipynb #93e2f99f
+# %% ../../nbs/integrations/01_trl_arguments.ipynb #fb6e6ef2
 def trl_arguments(config: Config, run: ResolvedRun, changes: Mapping[str, Any]) -> Any:
     "TRL's config for `run`. `changes` are TRL's own arguments."
     hardware, devices, precision = run.hardware, run.setup.devices, run.setup.model.precision
@@ -100,7 +100,7 @@ def trl_arguments(config: Config, run: ResolvedRun, changes: Mapping[str, Any]) 
         raise InputError(
             f"A step takes {config.train.batch_size} rows, and there are {len(run.train)}. Lower train.batch_size."
         )
-    if precision == "fp16" and not gpu:
+    if precision == "fp16" and not (gpu or run.setup.model.scaled):
         raise InputError("TRL's trainers can't scale the loss on a CPU. Set model.precision to fp32 or bf16.")
     if gpu and not hardware.native_bf16:
         from trl.kernels import chunked_logprob
@@ -109,7 +109,7 @@ def trl_arguments(config: Config, run: ResolvedRun, changes: Mapping[str, Any]) 
     renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__  # in transformers 5.23
     recompute = "activation_checkpointing" if renamed else "gradient_checkpointing"
     machine: dict[str, Any] = {
-        "fp16": precision == "fp16",
+        "fp16": precision == "fp16" and not run.setup.model.scaled,  # then the model's own layers see to it
         "bf16": precision == "bf16",
         "use_cpu": not gpu,
         "dataloader_pin_memory": gpu,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['trl_trainer']
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #3de040b7
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #3e13468d
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -33,8 +33,8 @@ from ._trl_arguments import trl_arguments
 from ._trl_data import dpo_rows, grpo_rows, kto_rows, passing_through, sft_rows, trl_rewards
 from ..launch._arguments import to_config
 from ..launch._job import Job
-from ..launch._launch import load, make_job, with_fp32_fallback
-from ..launch._resolve import resolve
+from ..launch._launch import load, make_job, without_overflow
+from ..launch._resolve import Widening, resolve
 from ..models._load import Model, add_stops
 from ..monitor._callback import measures
 from ..monitor._console import say
@@ -169,7 +169,7 @@ def _trainer(job: Job, model: Model, arguments: Any, callbacks: Sequence[Any]) -
         trainer.chat_template = passing_through(formatter.tokenizer.chat_template)
     return trainer
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #7718a863
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #e77dda23
 def trl_trainer(
     config: Config | str | PathLike[str] | Mapping[str, Any] | None = None,
     /,
@@ -192,8 +192,8 @@ def trl_trainer(
     changes, intervals = _plain_arguments(job, trl_args or {})
     with process_group(asked.fit, hardware) as (context, _held):
 
-        def attempt(overflowed: bool) -> Any:
-            run = resolve(job, ResumePoint(), context, say, overflowed)
+        def attempt(widening: Widening) -> Any:
+            run = resolve(job, ResumePoint(), context, say, widening)
             arguments = trl_arguments(job.config, run, changes)
             model, policy = load(
                 replace(run, setup=replace(run.setup, needs_reference=False, tuned=False)), 1, context, say
@@ -201,4 +201,4 @@ def trl_trainer(
             policy.model.close()
             return _trainer(job, model, arguments, [intervals, *callbacks])
 
-        return with_fp32_fallback(attempt, say)
+        return without_overflow(attempt, say)

@@ -97,7 +97,19 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> _Window | None:
 class Unsupported(Exception):
     "This model's attention can't be computed in a flat row."
 
-# %% ../../nbs/kernels/02_attention.ipynb #975e0841
+# %% ../../nbs/kernels/02_attention.ipynb #6cde9d35
+def _by_best_kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
+    layout, window, cap, dropout = (options[name] for name in ("layout", "sliding_window", "softcap", "dropout"))
+    query, key = query.to(value.dtype), key.to(value.dtype)  # RoPE leaves them in fp32 when the weights are
+    if layout.flash and sinks is None and query.shape[-1] <= 256:  # its widest head
+        return _by_blocks(partial(_flash, **options), query, key, value, layout.flash_blocks, dropout)
+    # With a window, the fused kernel needs a whole mask.
+    if cap or sinks is not None or (not dropout and (window or not layout.gpu)):
+        return attend_in_tiles(query, key, value, layout, window, options["softmax_scale"], cap, sinks)
+    blocks = layout.tiles(window) if window else layout.blocks
+    return _by_blocks(partial(_sdpa, **options), query, key, value, blocks, dropout)
+
+# %% ../../nbs/kernels/02_attention.ipynb #acb43c21
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -109,28 +121,25 @@ def _attend(
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if isinstance(attention_mask, Tensor) or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
-        raise Unsupported("its attention has a bias or sinks")
-    if softcap and getattr(module, "attention_dropout", 0):
-        raise Unsupported("its attention has both a cap and dropout")
-    query, key = query.to(value.dtype), key.to(value.dtype)  # RoPE leaves them in fp32 when the weights are
-    window, scale = attention_mask and int(attention_mask), scaling or query.shape[-1] ** -0.5
-    window = window if window and window < layout.longest else None
+    if isinstance(attention_mask, Tensor) or others.get("position_bias") is not None:
+        raise Unsupported("its attention has a bias")
+    if (softcap or s_aux is not None) and getattr(module, "attention_dropout", 0):
+        raise Unsupported("its attention has dropout beside a cap or sinks")
+    window = int(attention_mask) if attention_mask and attention_mask < layout.longest else None
     options: dict[str, Any] = {
         "layout": layout,
         "sliding_window": window,
-        "softmax_scale": scale,
+        "softmax_scale": scaling or query.shape[-1] ** -0.5,
         "dropout": dropout,
         "softcap": softcap,
     }
-    if layout.flash:
-        return _by_blocks(partial(_flash, **options), query, key, value, layout.flash_blocks, dropout), None
-    if softcap or (not dropout and (window or not layout.gpu)):  # with a window, the fused kernel needs a whole mask
-        return attend_in_tiles(query, key, value, layout, window, scale, softcap), None
-    blocks = layout.tiles(window) if window else layout.blocks
-    return _by_blocks(partial(_sdpa, **options), query, key, value, blocks, dropout), None
+    if not layout.scaled:
+        return _by_best_kernel(query, key, value, s_aux, **options), None
+    scale = (torch.linalg.vector_norm(value.detach(), torch.inf).clamp(min=1).log2().ceil() - 6).exp2()
+    return _by_best_kernel(query, key, (value / scale).half(), s_aux, **options).float() * scale, None
 
 # %% ../../nbs/kernels/02_attention.ipynb #7bc7011d
 ATTENTION = "ftnb"

@@ -18,7 +18,7 @@ from ._tree import Block, PackedLayout
 def _seen(tensor: Tensor, tile: Block) -> Tensor:
     return torch.cat([tensor[:, keys] for keys in tile.keys], dim=1) if tile.keys[1:] else tensor[:, tile.keys[0]]
 
-# %% ../../nbs/kernels/01_tiled_attention.ipynb #b10986d5
+# %% ../../nbs/kernels/01_tiled_attention.ipynb #57f3331b
 @dataclass(frozen=True)
 class _Scoring:
     layout: PackedLayout
@@ -29,7 +29,9 @@ class _Scoring:
     def rows(self, tile: Block) -> slice:
         return slice(tile.start * self.group, tile.end * self.group)
 
-    def probabilities(self, query: Tensor, key: Tensor, tile: Block) -> tuple[Tensor, Tensor | None]:
+    def probabilities(
+        self, query: Tensor, key: Tensor, sinks: Tensor | None, tile: Block
+    ) -> tuple[Tensor, Tensor | None]:
         "The tile's attention, and its scores as a share of the cap if there is one."
         scores, squashed = torch.bmm(query, key.mT), None
         if self.cap:
@@ -37,47 +39,63 @@ class _Scoring:
             scores = squashed * self.cap
         mask = self.layout.mask(tile, scores.dtype, self.window, skipped=tile.common)
         scores.unflatten(1, (-1, self.group))[..., -mask.shape[1] :].add_(mask[:, None])
-        return scores.softmax(-1), squashed
+        attention = scores.softmax(-1)
+        if sinks is not None:  # a sink is one more score, whose value is zero
+            log_total = scores.amax(-1).float() - attention.amax(-1).float().log()
+            share = (log_total.unflatten(1, (-1, self.group)) - sinks[:, None]).sigmoid()
+            attention.mul_(share.flatten(1)[..., None])
+        return attention, squashed
 
 # %% ../../nbs/kernels/01_tiled_attention.ipynb #97e0c143
 def _add_seen(total: Tensor, gradient: Tensor, tile: Block) -> None:
     for keys, part in zip(tile.keys, gradient.split([keys.stop - keys.start for keys in tile.keys], 1), strict=True):
         total[:, keys].add_(part)
 
-# %% ../../nbs/kernels/01_tiled_attention.ipynb #57504825
+# %% ../../nbs/kernels/01_tiled_attention.ipynb #543ad425
 class _InTiles(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scoring: _Scoring) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
         ctx.scoring, outputs = scoring, []
         for tile in scoring.layout.tiles(scoring.window):
-            attention, _ = scoring.probabilities(query[:, scoring.rows(tile)], _seen(key, tile), tile)
+            attention, _ = scoring.probabilities(query[:, scoring.rows(tile)], _seen(key, tile), sinks, tile)
             outputs.append(torch.bmm(attention, _seen(value, tile)))
         return torch.cat(outputs, dim=1)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value), scoring, of_query = ctx.saved_tensors, ctx.scoring, []
+        (query, key, value, sinks), scoring, of_query = ctx.saved_tensors, ctx.scoring, []
+        of_sinks = torch.zeros_like(sinks) if ctx.needs_input_grad[3] else None
         of_key, of_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         for tile in scoring.layout.tiles(scoring.window):
             queries, of_rows, keys = query[:, scoring.rows(tile)], of_output[:, scoring.rows(tile)], _seen(key, tile)
-            attention, squashed = scoring.probabilities(queries, keys, tile)
+            attention, squashed = scoring.probabilities(queries, keys, sinks, tile)
             of_attention = torch.bmm(of_rows, _seen(value, tile).mT)
             of_scores = torch.ops.aten._softmax_backward_data(of_attention, attention, -1, attention.dtype)
+            if of_sinks is not None:  # with the sink's, a row's gradients sum to zero
+                of_sinks -= of_scores.unflatten(1, (-1, scoring.group)).sum((1, 3), dtype=torch.float32)
             if squashed is not None:
                 of_scores = torch.ops.aten.tanh_backward(of_scores, squashed)
             of_query.append(torch.bmm(of_scores, keys))
             _add_seen(of_key, torch.bmm(of_scores.mT, queries), tile)
             _add_seen(of_value, torch.bmm(attention.mT, of_rows), tile)
-        return torch.cat(of_query, dim=1), of_key, of_value, None
+        return torch.cat(of_query, dim=1), of_key, of_value, of_sinks, None
 
-# %% ../../nbs/kernels/01_tiled_attention.ipynb #9625787f
+# %% ../../nbs/kernels/01_tiled_attention.ipynb #1077a209
 def attend_in_tiles(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, window: int | None, scale: float, cap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PackedLayout,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     "Attention from [1, heads, tokens, width] to [1, tokens, heads, width]."
     scoring = _Scoring(layout, window, cap, group=query.shape[1] // key.shape[1])
     stacked = (query * scale).view(key.shape[1], scoring.group, *query.shape[2:]).transpose(1, 2).flatten(1, 2)
+    sinks = None if sinks is None else sinks.float().view(key.shape[1], scoring.group)
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):  # both passes must round alike
-        output: Tensor = _InTiles.apply(stacked, key.squeeze(0), value.squeeze(0), scoring)  # type: ignore[no-untyped-call]
+        output: Tensor = _InTiles.apply(stacked, key.squeeze(0), value.squeeze(0), sinks, scoring)  # type: ignore[no-untyped-call]
     return torch.unflatten(output, 1, (-1, scoring.group)).transpose(0, 1).flatten(1, 2).contiguous()[None]

@@ -61,7 +61,7 @@ class _Branch(NamedTuple):
     def path(self) -> NDArray[Any]:
         return np.concatenate([self.context, np.arange(self.start, self.end)])
 
-# %% ../../nbs/kernels/00_tree.ipynb #89a9180f
+# %% ../../nbs/kernels/00_tree.ipynb #590ca0c7
 class PackedLayout:
     "The row that holds `sequences`. `paths` has, for each of them, the places of its tokens."
 
@@ -72,8 +72,9 @@ class PackedLayout:
         share: bool = True,
         gpu: bool = False,
         flash: bool = False,
+        scaled: bool = False,
     ) -> None:
-        self.device, self.gpu, self.flash = device, gpu, flash
+        self.device, self.gpu, self.flash, self.scaled = device, gpu, flash, scaled
         self.longest = max(len(example.ids) for example in sequences)
         order = sorted(range(len(sequences)), key=lambda at: trie_order(sequences[at]) if share else b"")
         ids, positions, reach = np.zeros((3, sum(len(example.ids) for example in sequences)), np.int64)
@@ -114,6 +115,21 @@ class PackedLayout:
             stretches = _stretches(np.concatenate([branch.path for branch in run]))
             blocks.append(Block(run[0].start, run[-1].end, stretches, 0, True, (queries, keys)))
         return blocks
+
+    @cached_property
+    def padded(self) -> tuple[list[Tensor], Tensor]:
+        "The paths in batches of like lengths, none larger than the row, and where each token of the row is in them."
+        runs: list[list[NDArray[Any]]] = []
+        for path in sorted((branch.path for branch in self._branches), key=len, reverse=True):
+            width = len(runs[-1][0]) if runs else 0
+            if not runs or len(path) < 0.75 * width or (len(runs[-1]) + 1) * width > len(self.ids):
+                runs.append([])
+            runs[-1].append(path)
+        places, start = np.zeros(len(self.ids), np.int64), 0
+        for path, width in ((path, len(run[0])) for run in runs for path in run):
+            places[path], start = start + np.arange(len(path)), start + width
+        batches = [np.stack([np.pad(path, (0, len(run[0]) - len(path))) for path in run]) for run in runs]
+        return [to_device(batch, self.device) for batch in batches], to_device(places, self.device)
 
     def tiles(self, window: int | None) -> list[Block]:
         "The blocks in pieces of a few hundred queries, each with only the keys that a sliding `window` reaches."

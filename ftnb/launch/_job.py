@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'checked_model', 'checked_job']
 
-# %% ../../nbs/launch/03_job.ipynb #3e0dfa61
+# %% ../../nbs/launch/03_job.ipynb #fd59260b
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -29,6 +29,7 @@ from ._start_from import StartingAdapter, starting_adapter
 from ..models._adapters import adapter_tokens, check_targets
 from ..models._config import pinned_commit
 from ..models._spec import ModelSpec, meta_model, model_spec
+from ..models._towers import require_published_names
 from ..objectives._objective import Objective
 from ..objectives._registry import OBJECTIVES
 from ..run._earlier import has_work, likely_runs, named_run
@@ -100,13 +101,14 @@ def _check_start(job: Job, earlier: StartingAdapter) -> None:
             f"run.output holds the adapter that this run starts from. Set it to a folder other than {job.folder.path}."
         )
 
-# %% ../../nbs/launch/03_job.ipynb #ea1fc266
+# %% ../../nbs/launch/03_job.ipynb #843a4e4a
 def checked_model(config: Config, notify: Notify) -> ModelSpec:
     "The model of `config`, once it is known to have the layers that are to be adapted."
     model = model_spec(config.model, config.method, config.lora, config.data.nominal_length)
     shapes = meta_model(model)
     if model.lora:
         check_targets(shapes, model.lora, notify)
+        require_published_names(shapes)
     return model
 
 # %% ../../nbs/launch/03_job.ipynb #520470b9

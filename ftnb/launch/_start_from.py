@@ -55,10 +55,10 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
         raise InputError(f"{saved} has lost {_WEIGHTS}. Copy it again, or start from a checkpoint.")
     return StartingAdapter(saved, replace(record, config=run.config()))
 
-# %% ../../nbs/launch/01_start_from.ipynb #290a978a
-_FIXED = ("lora.r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora", "lora.bias")
+# %% ../../nbs/launch/01_start_from.ipynb #8c2fe1e2
+_FIXED = ("lora.r", "lora.expert_r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora", "lora.bias")
 _INHERITED = (
-    *("model.name", "model.tokenizer", "model.quant", "model.overrides"),
+    *("model.name", "model.tokenizer", "model.quant", "model.quant_experts", "model.overrides"),
     *("data.template", "data.role_templates", "data.system", "data.system_marker"),
 )
 

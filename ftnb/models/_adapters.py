@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_targets', 'untrained_tokens', 'add_adapters', 'adapter_tokens', 'load_adapter']
 
-# %% ../../nbs/models/04_adapters.ipynb #009f66ac
+# %% ../../nbs/models/04_adapters.ipynb #fcf342f4
 import json
 import re
 import warnings
@@ -23,6 +23,8 @@ from transformers.pytorch_utils import Conv1D
 
 from .._errors import InputError, Notify, did_you_mean
 from ..config._learning import LoraSettings
+from ..kernels._experts import hand_down_adapters
+from ._towers import in_whole_model
 from .families._known import family_of
 
 # %% ../../nbs/models/04_adapters.ipynb #f620baf0
@@ -63,12 +65,25 @@ def untrained_tokens(model: PreTrainedModel, ids: Sequence[int]) -> list[int]:
     near = (table[list(ids)] - mean).norm(dim=1) < 0.02 * usual
     return [token for token, is_near in zip(ids, near.tolist(), strict=True) if is_near]
 
-# %% ../../nbs/models/04_adapters.ipynb #906b3b64
-def _excluded(model: PreTrainedModel, lora: LoraSettings) -> list[str] | None:
+# %% ../../nbs/models/04_adapters.ipynb #2e74f597
+def _excluded(model: PreTrainedModel, lora: LoraSettings) -> str | None:
+    "A pattern, since it must also keep the adapter off the towers of whoever loads it."
     family = family_of(model.config)
-    odd = family.unadapted if lora.targets == "all-linear" else "$^"
-    unused, linear = family.towers(model), (n for n, module in model.named_modules() if isinstance(module, nn.Linear))
-    return [name for name in linear if name in unused or re.search(odd, name)] or None
+    beside = family.beside_text(model)
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in beside if name.rpartition(".")[0] not in beside]
+    if lora.targets == "all-linear":
+        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+        patterns += [re.escape(name) for name in linear if re.search(family.unadapted, name)]
+    return "|".join(patterns) or None
+
+# %% ../../nbs/models/04_adapters.ipynb #7c25f0fe
+def _expert_patterns(model: PreTrainedModel, lora: LoraSettings) -> dict[str, Any]:
+    if not (active := getattr(model.config.get_text_config(), "num_experts_per_tok", None)):
+        return {}
+    rank = lora.expert_r or max(lora.r // active, 1)
+    # peft takes the first pattern that matches, and adds one of its own that these must sort before.
+    ranks = {r"(.*\.)?experts\.gate_up_proj": 2 * rank, r"(.*\.)?experts\.down_proj": rank}
+    return {"rank_pattern": ranks, "alpha_pattern": {key: lora.alpha * r / lora.r for key, r in ranks.items()}}
 
 # %% ../../nbs/models/04_adapters.ipynb #7797f2d7
 def _with_narrow_bias(layer: nn.Module, forward: Callable[..., Any], dtype: torch.dtype, *args: Any) -> Any:
@@ -89,7 +104,7 @@ def _widen_trained(model: nn.Module) -> None:
                     module.forward = partial(_with_narrow_bias, module, module.forward, parameter.dtype)
                 parameter.data = parameter.data.float()
 
-# %% ../../nbs/models/04_adapters.ipynb #f9ee88e7
+# %% ../../nbs/models/04_adapters.ipynb #9d6eb4bf
 def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequence[int] = ()) -> PeftModel:
     "`model`, frozen, with a fresh adapter."
     config = LoraConfig(
@@ -103,9 +118,11 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequenc
         use_rslora=lora.rslora,
         bias=lora.bias,
         trainable_token_indices=_token_rows(model, new_tokens, lora),
+        **_expert_patterns(model, lora),
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers
+        warnings.filterwarnings("ignore", ".*(rank|alpha)_pattern")  # where the experts are no target
         try:
             adapted = get_peft_model(model, config)
         except ValueError as error:
@@ -117,6 +134,9 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequenc
             raise InputError(f"Can't add an adapter to this model: {error} Check lora.targets.") from None
     assert isinstance(adapted, PeftModel)
     _widen_trained(adapted)
+    hand_down_adapters(adapted)
+    if not config.target_parameters:
+        config.rank_pattern, config.alpha_pattern = {}, {}
     return adapted
 
 # %% ../../nbs/models/04_adapters.ipynb #a258f4c0
@@ -126,10 +146,14 @@ def adapter_tokens(saved: Path) -> list[int]:
     indices = json.loads(settings.read_bytes()).get("trainable_token_indices") if settings.exists() else None
     return list(next(iter(indices.values())) if isinstance(indices, dict) else indices or ())
 
-# %% ../../nbs/models/04_adapters.ipynb #579dd491
+# %% ../../nbs/models/04_adapters.ipynb #fc2d105d
 def load_adapter(model: PeftModel, folder: Path) -> None:
     "Sets the adapter of `model` to the one saved in `folder`."
-    saved = load_file(folder / "adapter_model.safetensors")
+    prefix, bare = "base_model.model.", model.get_base_model()
+    saved = {
+        prefix + in_whole_model(bare, name.removeprefix(prefix)): tensor
+        for name, tensor in load_file(folder / "adapter_model.safetensors").items()
+    }
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
     odd = [name for name, tensor in expected.items() if name not in saved or saved[name].shape != tensor.shape]
     if odd := odd or [name for name in saved if "lora_" in name and name not in expected]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DTYPES', 'ModelSpec', 'model_spec', 'meta_model', 'weight_bytes']
 
-# %% ../../nbs/models/02_spec.ipynb #47363b3c
+# %% ../../nbs/models/02_spec.ipynb #0636464c
 import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,14 +17,14 @@ from .._errors import InputError
 from .._hub import fetching
 from ..config._learning import LoraSettings, Method, ModelSettings, Precision, Quant
 from ._config import model_config, published_config
-from .families._family import ModelFamily
+from .families._family import STACKS, ModelFamily, stacked_experts
 from .families._known import decoder_layers, family_of
 from .wersa import _model  # noqa: F401 (registers WERSA with the Auto classes)
 
 # %% ../../nbs/models/02_spec.ipynb #1819481c
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# %% ../../nbs/models/02_spec.ipynb #b8273fe5
+# %% ../../nbs/models/02_spec.ipynb #973eb018
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
@@ -35,6 +35,9 @@ class ModelSpec:
     pretrained: bool = True
     revision: str | None = None
     trust_remote_code: bool = False
+    quant_experts: bool = True
+    scaled_fp16: bool = False  # asked for, or found to be needed
+    own_tokenizer: bool = True
 
     @property
     def family(self) -> ModelFamily:
@@ -51,25 +54,38 @@ class ModelSpec:
         return self.dtype if self.lora else torch.float32
 
     @property
+    def scaled(self) -> bool:
+        "Whether only its matrix products are in fp16."
+        return self.precision == "fp16" and (self.scaled_fp16 or self.family.overflows_fp16)
+
+    @property
+    def stored_as(self) -> str | None:
+        "How its published weights are quantised: `4bit` or `8bit` by bitsandbytes, or the name of another method."
+        stored = getattr(self.architecture, "quantization_config", None) or {}
+        return next((kind for kind in ("4bit", "8bit") if stored.get(f"load_in_{kind}")), stored.get("quant_method"))
+
+    @property
+    def unpacks(self) -> bool:
+        "Whether ftnb reads those itself, and can then treat them as any other weights."
+        return self.stored_as in ("fp8", "mxfp4")
+
+    @property
     def published_quant(self) -> Quant | None:
-        "What `quant` must be, if the model is stored quantised."
-        stored = getattr(self.architecture, "quantization_config", None)
-        return (
-            None
-            if not stored
-            else "4bit"
-            if stored.get("load_in_4bit")
-            else "8bit"
-            if stored.get("load_in_8bit")
-            else "none"
-        )
+        "What `quant` must be, if the model has to stay as it is stored."
+        if not self.stored_as or self.unpacks:
+            return None
+        return "4bit" if self.stored_as == "4bit" else "8bit" if self.stored_as == "8bit" else "none"
+
+    @property
+    def packs_experts(self) -> bool:
+        return bool(self.lora) and (self.stored_as == "mxfp4" or (self.quant == "4bit" and self.quant_experts))
 
     def saved_in(self, folder: Path) -> "ModelSpec":
         "The whole model that training this one wrote to `folder`."
         own = published_config(str(folder), self.trust_remote_code)
         return replace(self, name=str(folder), architecture=own, pretrained=True, revision=None)
 
-# %% ../../nbs/models/02_spec.ipynb #d525073e
+# %% ../../nbs/models/02_spec.ipynb #efd0e8ea
 def model_spec(model: ModelSettings, method: Method, lora: LoraSettings, max_length: int = 0) -> ModelSpec:
     "What these settings specify. It fetches only the model's config."
     spec = ModelSpec(
@@ -81,33 +97,41 @@ def model_spec(model: ModelSettings, method: Method, lora: LoraSettings, max_len
         pretrained=method != "scratch",
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
+        quant_experts=model.quant_experts,
+        scaled_fp16=model.scaled_fp16,
+        own_tokenizer=not model.tokenizer,
     )
     if (stored := spec.published_quant) and not (spec.lora and model.quant in ("auto", stored)):
         raise InputError(
-            f"{model.name} is stored quantised ({spec.architecture.quantization_config.get('quant_method', stored)}). "
+            f"{model.name} is stored quantised ({spec.stored_as}). "
             "Use method=lora with model.quant=auto, or name the unquantised model."
         )
     return replace(spec, quant=stored or spec.quant)
 
-# %% ../../nbs/models/02_spec.ipynb #3fba7297
+# %% ../../nbs/models/02_spec.ipynb #95880059
 def meta_model(spec: ModelSpec) -> PreTrainedModel:
     "The model on the `meta` device: every shape, and no memory."
-    config = spec.architecture
+    config = copy.deepcopy(spec.architecture)
     no_decoder = getattr(config, "is_encoder_decoder", False) or not getattr(config, "is_decoder", True)
     if no_decoder and any(not name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ()):
         raise InputError(
             f"{spec.name} is a {config.model_type} model, not a causal language model. "
             "Set model.name to a decoder such as Llama, Qwen or SmolLM2."
         )
+    if spec.unpacks:
+        del config.quantization_config
     with fetching(spec.name, "model.name"), torch.device("meta"):
-        model: PreTrainedModel = spec.family.loader.from_config(
-            copy.deepcopy(config), trust_remote_code=spec.trust_remote_code
+        model: PreTrainedModel = spec.family.loader(config).from_config(
+            config, trust_remote_code=spec.trust_remote_code
         )
     return model
 
-# %% ../../nbs/models/02_spec.ipynb #e76cb741
-def weight_bytes(shapes: PreTrainedModel, quant: str, dtype: torch.dtype) -> int:
-    "The size of a model with this `quant`, whose other weights are of `dtype`."
-    matrices = sum(p.numel() for layer in decoder_layers(shapes) for p in layer.parameters() if p.ndim == 2)
-    each = {"4bit": 4.127 / 8, "8bit": 1}.get(quant, dtype.itemsize)  # NF4's scales take 0.127 bits a weight
-    return int(matrices * each + (shapes.num_parameters() - matrices) * dtype.itemsize)
+# %% ../../nbs/models/02_spec.ipynb #d2be897c
+def weight_bytes(shapes: PreTrainedModel, spec: ModelSpec) -> int:
+    "The size of the model of `spec` once it is loaded. `shapes` is its `meta_model`."
+    plain, inside = spec.weight_dtype.itemsize, [p for layer in decoder_layers(shapes) for p in layer.parameters()]
+    matrices, towers = sum(p.numel() for p in inside if p.ndim == 2), spec.family.towers(shapes).values()
+    experts = sum(getattr(module, name).numel() for module in stacked_experts(shapes).values() for name in STACKS)
+    others = shapes.num_parameters() - matrices - experts - sum(p.numel() for one in towers for p in one.parameters())
+    each = {"4bit": 4.127 / 8, "8bit": 1}.get(spec.quant, plain)  # NF4's scales take 0.127 bits a weight
+    return int(matrices * each + experts * (4.25 / 8 if spec.packs_experts else plain) + others * plain)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #89a24314
+# %% ../../nbs/planner/07_choose.ipynb #46f9d113
 import logging
 import warnings
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ from ..config._learning import LoraSettings
 from ..hardware._machine import GIB, Hardware
 from ..models._adapters import add_adapters
 from ..models._spec import ModelSpec, meta_model, weight_bytes
+from ..models._towers import drop_towers
+from ..models.families._family import stacked_experts
 from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
@@ -28,18 +30,19 @@ from ._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import MemorySettings
 from ..training._setup import Setup
 
-# %% ../../nbs/planner/07_choose.ipynb #dd3f1c65
+# %% ../../nbs/planner/07_choose.ipynb #93a36d31
 def _trained_parameters(spec: ModelSpec) -> int:
+    bare = drop_towers(meta_model(spec))
     with torch.device("meta"):
-        model = add_adapters(meta_model(spec), spec.lora) if spec.lora else meta_model(spec)
+        model = add_adapters(bare, spec.lora) if spec.lora else bare
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-# %% ../../nbs/planner/07_choose.ipynb #7d2e1b63
+# %% ../../nbs/planner/07_choose.ipynb #39c8fe6c
 def _cautious(request: PlanRequest, hardware: Hardware) -> Choice:
     shapes, setups, asked = meta_model(request.model), candidates(request, hardware), request.fit
 
     def roomy(setup: Setup) -> bool:
-        size = weight_bytes(shapes, setup.model.quant, setup.model.weight_dtype) * (1 if setup.model.lora else 4)
+        size = weight_bytes(shapes, setup.model) * (1 if setup.model.lora else 4)
         return size / (setup.devices if setup.sharded else 1) < capacity(hardware, setup.devices) / 2
 
     layers, tokens = len(decoder_layers(shapes)), 2048 if asked.micro_tokens == "auto" else asked.micro_tokens
@@ -78,13 +81,13 @@ def _muted_logs() -> Iterator[None]:
     finally:
         logging.disable(before)
 
-# %% ../../nbs/planner/07_choose.ipynb #83abcb51
+# %% ../../nbs/planner/07_choose.ipynb #7a993df3
 def planned(
     request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch, notify: Notify
 ) -> tuple[Choice, list[str]]:
     "The best choice, and advice if even that doesn't fit. If planning fails, a cautious one without `memory`."
     if request.model.published_quant == "none":
-        reason = f"it is stored as {request.model.architecture.quantization_config.get('quant_method')}"
+        reason = f"it is stored as {request.model.stored_as}"
     else:
         try:
             with _muted_logs():
@@ -119,15 +122,19 @@ def verdict(memory: Memory, hardware: Hardware) -> str:
     has = f"{place} has" if hardware.gpus else "each process has" if memory.devices > 1 else "this machine has"
     return f"It doesn't fit: it needs {needed} GiB, and {has} {room}."
 
-# %% ../../nbs/planner/07_choose.ipynb #b86a4f65
+# %% ../../nbs/planner/07_choose.ipynb #55ed4930
 def cautions(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> Iterator[str]:
     "What the user should know of `choice`."
-    quant, mixtures = choice.setup.model.quant, (m for m in shapes.modules() if "Expert" in type(m).__name__)
+    spec = choice.setup.model
+    packed = stacked_experts(shapes).values() if spec.packs_experts else ()
+    mixtures = (module for module in shapes.modules() if "Expert" in type(module).__name__ and module not in packed)
     experts = sum(p.numel() for module in mixtures for p in module.parameters(recurse=False) if p.ndim == 3)
-    if experts and quant != "none":
+    if experts and spec.quant != "none" and spec.quant_experts:
         yield (
-            f"model.quant={quant} leaves this mixture's experts unquantised, as bitsandbytes can't pack them. "
-            f"They are {experts / shapes.num_parameters():.0%} of its weights."
+            f"model.quant={spec.quant} leaves this mixture's experts unquantised, "
+            f"and they are {experts / shapes.num_parameters():.0%} of its weights."
+            + " With 4bit they are packed too."
+            * bool(stacked_experts(shapes) and spec.quant == "8bit")
         )
     if hardware.gpus and (needed := host_ram(shapes, choice, hardware)) > hardware.ram:
         yield (

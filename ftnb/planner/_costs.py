@@ -111,14 +111,17 @@ def hours(
         most + 3e-3 * decoding,
     ), f"{shares[1]:.0%} to {shares[0]:.0%} of {source}; not measured on this model"
 
-# %% ../../nbs/planner/08_costs.ipynb #0d1667bf
+# %% ../../nbs/planner/08_costs.ipynb #c8ff532e
 def _download(shapes: PreTrainedModel, choice: Choice) -> int:
-    stored = getattr(shapes.config, "quantization_config", None) or {}
-    bits = stored.get("bits") or (4 if stored.get("load_in_4bit") else 8) if stored else None
-    dtype = shapes.config.dtype if isinstance(shapes.config.dtype, torch.dtype) else torch.float32
-    return weight_bytes(shapes, f"{bits}bit" if bits else "none", dtype) if choice.setup.model.pretrained else 0
+    spec, stored = choice.setup.model, getattr(choice.setup.model.architecture, "quantization_config", None) or {}
+    dtype = shapes.config.dtype or shapes.config.get_text_config().dtype
+    plain = 8 * (dtype.itemsize if isinstance(dtype, torch.dtype) else 2 if stored else 4)
+    bits = stored.get("bits") or {None: plain, "4bit": 4.127, "mxfp4": 4.25}.get(spec.stored_as, 8)
+    dimensions = {"mxfp4": [3], "fp8": [2, 3]}.get(str(spec.stored_as), [2])
+    packed = sum(p.numel() for layer in decoder_layers(shapes) for p in layer.parameters() if p.ndim in dimensions)
+    return int(packed * bits + (shapes.num_parameters() - packed) * plain) // 8 * spec.pretrained
 
-# %% ../../nbs/planner/08_costs.ipynb #956aa652
+# %% ../../nbs/planner/08_costs.ipynb #2bccc539
 def host_ram(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> int:
     "The bytes that all of the run's processes need on the host."
     setup, devices = choice.setup, choice.setup.devices
@@ -128,7 +131,7 @@ def host_ram(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> int
     loading = devices * 4 * (max(map(torch.numel, shapes.parameters())) if setup.model.pretrained else count)
     offloaded = 4 * choice.trained_parameters * setup.needs_reference * (1 if setup.sharded else devices)
     if setup.sharded:
-        loading = weight_bytes(shapes, setup.model.quant, setup.model.weight_dtype)
+        loading = weight_bytes(shapes, setup.model)
         offloaded += (loading + 12 * choice.trained_parameters) * setup.cpu_offload
     return int(devices * 2 * GIB + offloaded + max(loading, 4 * choice.trained_parameters + GIB))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FakeModel', 'tensors_of']
 
-# %% ../../nbs/planner/01_fake_model.ipynb #556f1b0c
+# %% ../../nbs/planner/01_fake_model.ipynb #8821ea6a
 import copy
 import re
 from collections import Counter
@@ -22,32 +22,36 @@ from torch._subclasses import FakeTensorMode
 from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
-from ..models._adapters import add_adapters
-from ..models._load import Model, quantisation
+from ..models._experts import hold_packed
+from ..models._load import made_trainable, quantisation
 from ..models._spec import ModelSpec, meta_model
+from ..models._towers import drop_towers
+from ..models.families._family import STACKS, stacked_experts
 from ..models.families._known import decoder_layers, family_of
+from ..scoring._probe import unusual_layers
 
-# %% ../../nbs/planner/01_fake_model.ipynb #2a9400c5
+# %% ../../nbs/planner/01_fake_model.ipynb #be778375
 def _representatives(model: PreTrainedModel) -> list[int]:
     "For each layer, the index of the one that stands for it."
     layers, first = decoder_layers(model), dict[object, int]()
     attention = family_of(model.config).layer_kinds(model)
     chosen = []
     for index, layer in enumerate(layers):
-        kind = (*attention[index : index + 1], *((name, p.shape) for name, p in layer.named_parameters()))
+        switches = [value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool)]
+        kind = (*attention[index : index + 1], *switches, *((name, p.shape) for name, p in layer.named_parameters()))
         chosen.append(first.setdefault(kind, index) if 0 < index < len(layers) - 1 else index)
     return chosen
 
-# %% ../../nbs/planner/01_fake_model.ipynb #840b31c2
-def _quantise(model: PreTrainedModel, quant: str, dtype: torch.dtype) -> None:
-    settings = quantisation(quant, dtype)
+# %% ../../nbs/planner/01_fake_model.ipynb #17b1fbd9
+def _quantise(model: PreTrainedModel, spec: ModelSpec) -> None:
+    settings = quantisation(spec, model)
     settings.llm_int8_threshold = 0.0  # int8's outlier columns depend on the values, and are few
     AutoHfQuantizer.from_config(settings, pre_quantized=False).preprocess_model(model, device_map=None)
-    setattr(model, f"is_loaded_in_{quant}", True)
+    setattr(model, f"is_loaded_in_{spec.quant}", True)
     for module in model.modules():
         if isinstance(module, Linear4bit | Linear8bitLt):
             weight: Any = module.weight
-            weight.data = weight.data.to(dtype)
+            weight.data = weight.data.to(spec.dtype)
             with patch.dict(bnb.name2qmap, clear=True):  # or its cache would hand real layers a table without data
                 weight._quantize("meta")
 
@@ -84,7 +88,7 @@ def _make_fake(model: nn.Module) -> None:
                 for index, scales in enumerate(_fake_scales(module, old)):
                     module.register_buffer(f"scales_{index}", scales)  # so that they are counted
 
-# %% ../../nbs/planner/01_fake_model.ipynb #cf32c2ad
+# %% ../../nbs/planner/01_fake_model.ipynb #0ce3c9f4
 class FakeModel:
     "The model of `spec`. Use it inside `mode`."
 
@@ -94,7 +98,8 @@ class FakeModel:
             if gpu and hasattr(architecture.get_text_config(), name):
                 setattr(architecture.get_text_config(), name, 0.0)  # only a CPU's kernel is quadratic with dropout
         self.dtype = spec.dtype
-        bare = meta_model(replace(spec, architecture=architecture))
+        bare = drop_towers(meta_model(replace(spec, architecture=architecture)))
+        self.unusual_layers = unusual_layers(bare)
         self.layers = decoder_layers(bare)
         by_number = lora and re.search(r"\b\d+\b", str(lora.targets))  # then no two layers need be alike
         self.representatives = list(range(len(self.layers))) if by_number else _representatives(bare)
@@ -105,13 +110,16 @@ class FakeModel:
                 layer._buffers.clear()
         for parameter in bare.parameters():
             parameter.data = parameter.data.to(spec.weight_dtype)
-        if sharded:  # FSDP casts a layer's weights before it gathers them
+        if sharded and not spec.scaled:  # FSDP casts a layer's weights before it gathers them
             for parameter in nn.ModuleList(self.layers).parameters():
                 parameter.data = parameter.data.to(self.dtype)
         if spec.quant != "none":
-            _quantise(bare, spec.quant, self.dtype)
+            _quantise(bare, spec)
+        for experts in stacked_experts(bare).values() if spec.packs_experts else ():
+            for name in STACKS:
+                hold_packed(experts, experts, name, spec, spec.stored_as == "mxfp4", torch.device("meta"))
         with torch.device("meta"):
-            self.model: Model = add_adapters(bare, lora) if lora else bare
+            self.model = made_trainable(bare, spec)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
         with self.mode:
             _make_fake(self.model)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Memory', 'capacity', 'Estimator']
 
-# %% ../../nbs/planner/04_memory.ipynb #1b41cc78
+# %% ../../nbs/planner/04_memory.ipynb #dee774b8
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -80,15 +81,19 @@ def _sharded(parts: dict[str, int], fake: FakeModel, devices: int, offload: bool
     shares["gradients"] += sum(tensor.nbytes for tensor in whole if tensor.requires_grad)
     return parts | shares
 
-# %% ../../nbs/planner/04_memory.ipynb #2939b673
+# %% ../../nbs/planner/04_memory.ipynb #8f41d508
 def _cache_bytes(spec: ModelSpec, layers: int, worst: WorstCaseBatch, memory: MemorySettings) -> int:
-    text = spec.architecture.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    width = getattr(text, "num_key_value_heads", heads) * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    tokens = min(sum(worst.step), max(CACHED_PER_TRAINED * memory.micro_tokens, worst.longest))
-    return int(tokens * width * (layers + 2) * 2 * spec.dtype.itemsize)
+    def width_in(layer: Any) -> int:
+        heads = getattr(layer, "num_attention_heads", 1)
+        shared = getattr(layer, "num_key_value_heads", None) or heads
+        return int(shared * (getattr(layer, "head_dim", None) or layer.hidden_size // heads))
 
-# %% ../../nbs/planner/04_memory.ipynb #3f12c39c
+    text = spec.architecture.get_text_config()
+    width = max(map(width_in, getattr(text, "per_layer_config", None) or [text]))  # Gemma 4's layers differ
+    tokens = min(sum(worst.step), max(CACHED_PER_TRAINED * memory.micro_tokens, worst.longest))
+    return int(tokens * width * (layers + 2) * 2 * (4 if spec.scaled else spec.dtype.itemsize))
+
+# %% ../../nbs/planner/04_memory.ipynb #1f0d389c
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -97,7 +102,15 @@ class Estimator:
 
     def tracer(self, setup: Setup, hardware: Hardware) -> Tracer:
         spec, gpu = setup.model, bool(hardware.gpus)
-        key = spec.quant, spec.dtype.itemsize, repr(spec.lora), setup.tuned, gpu, setup.sharded and not spec.lora
+        key = (
+            spec.quant,
+            spec.dtype.itemsize,
+            spec.scaled,
+            repr(spec.lora),
+            setup.tuned,
+            gpu,
+            setup.sharded and not spec.lora,
+        )
         if key not in self._tracers:
             self._tracers[key] = Tracer(FakeModel(spec, gpu, setup.sharded), setup.tuned, gpu)
         return self._tracers[key]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_pass', 'Tracer']
 
-# %% ../../nbs/planner/03_trace.ipynb #8a6fb6b3
+# %% ../../nbs/planner/03_trace.ipynb #5fb9e905
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -20,14 +20,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..data._groups import IGNORE, Example
-from ..kernels import _head
+from ..kernels import _experts, _head
 from ..kernels._layers import patch_forward
 from ._fake_model import FakeModel, tensors_of
 from ._memory_tracker import MemoryTracker
 from ._worst_case import WorstCaseBatch
 from ..scoring._log_probs import PLAIN, KernelConfig, LogProbModel
 from ..scoring._memory_settings import MemorySettings
-from ..scoring._probe import unusual_layers
 
 # %% ../../nbs/planner/03_trace.ipynb #ae7cba1b
 @dataclass
@@ -38,7 +37,7 @@ class _Span:
     highest: dict[str, int]
     cached: int = 0  # of `left`: autocast's copies of trained weights, which go when the forward pass ends
 
-# %% ../../nbs/planner/03_trace.ipynb #88c87976
+# %% ../../nbs/planner/03_trace.ipynb #52027436
 class _Recorder(MemoryTracker):
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__(existing)
@@ -129,7 +128,7 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
     scores = model(batch, weights, recompute=recompute)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #7431ecb3
+# %% ../../nbs/planner/03_trace.ipynb #be26aede
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
@@ -149,6 +148,8 @@ def _record(
             parameter.grad = torch.empty_like(parameter) if accumulating else None
         recorder = _Recorder([*tensors_of(tuned_model), *(p.grad for p in fake.trained if p.grad is not None)])
         until.enter_context(patch.object(_head, "head_chunk", _repeating(_head.head_chunk)))
+        # The packed experts hold as much however the tokens are routed, so one stands for all.
+        until.enter_context(patch.object(_experts, "expert_counts", lambda rows, n: [len(rows)] + [0] * (n - 1)))
         edges = _Edges(fake, recorder)
         for index, layer in enumerate(fake.layers):
             patch_forward(layer, partial(edges.layer, index, layer.forward), until)
@@ -177,11 +178,11 @@ def _replay(spans: Callable[[int], dict[tuple[str, int], _Span]], representative
         live.update(span.left)
     return peak
 
-# %% ../../nbs/planner/03_trace.ipynb #56bd5f1b
+# %% ../../nbs/planner/03_trace.ipynb #fce10dfa
 def _kernel_choices(fake: FakeModel, tuned: bool, gpu: bool) -> list[KernelConfig]:
     if not tuned:
         return [PLAIN]
-    flat = fake.model._can_set_attn_implementation() and not unusual_layers(fake.model)
+    flat = fake.model._can_set_attn_implementation() and not fake.unusual_layers
     return list(dict.fromkeys([KernelConfig(flat=flat, gpu=gpu), KernelConfig(flat=False, gpu=gpu)]))
 
 # %% ../../nbs/planner/03_trace.ipynb #ddf83502

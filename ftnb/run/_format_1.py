@@ -18,17 +18,17 @@ _RULES = {
 }
 _DEFAULTS = _RULES | {"max_length": 2048, "too_long": "truncate"}
 
-# %% ../../nbs/run/13_format_1.ipynb #83ac1a49
+# %% ../../nbs/run/13_format_1.ipynb #33a3c71a
 def converted(record: dict[str, Any]) -> dict[str, Any]:
     "The contents of an `ftnb-run.json` of format 1, in format 2."
     base, _, adapter = (record.get("weights") or "").partition("+")
     config = record["config"]
     counting: Any = {"sft": {"batch_unit": "sequences"}, "grpo": {"drop_last": True}}.get(config["objective"], {})
-    kept = {f"data.{key}": value for key, value in _DEFAULTS.items()} | {
-        f"train.{key}": counting[key] for key in counting
-    }
+    whole_rank = {"expert_r": config["lora"]["r"]} if config["method"] == "lora" else {}
+    then = {"data": _RULES, "train": counting, "model": {"quant_experts": False}, "lora": whole_rank}
+    kept = {f"{name}.{key}": value for name, own in (then | {"data": _DEFAULTS}).items() for key, value in own.items()}
     return record | {
-        "config": config | {"data": config["data"] | _RULES, "train": config["train"] | counting},
+        "config": config | {name: config[name] | own for name, own in then.items()},
         "weights": f"sampled:{base}" if re.fullmatch("[0-9a-f]{64}", base) else None,
         "adapter": adapter or None,
         "origin": record.get("weights"),

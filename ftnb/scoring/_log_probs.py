@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'Scores', 'KernelConfig', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #dec65849
+# %% ../../nbs/scoring/03_log_probs.ipynb #f0b154bd
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,15 +18,18 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from ..data._groups import Example
 from ..kernels._attention import ATTENTION, PADDED_ATTENTION
 from ..kernels._head import chunked_log_probs
 from ..kernels._layers import lean_layers, patch_forward
+from ..kernels._mixers import mix_apart
+from ..kernels._scaled import is_scaled
 from ..kernels._tree import PackedLayout
 from ..models._load import Model
 from ..models.families._family import rope_regime
-from ..models.families._known import decoder_layers
+from ..models.families._known import decoder_layers, family_of
 from ._inputs import MicroBatch, flat_batch, padded_batch
 from ._memory_settings import MemorySettings
 from ._micro_batches import Bundle, padded_size, split_padded, split_trees, tree_size
@@ -71,7 +74,7 @@ def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #dc1c15a5
+# %% ../../nbs/scoring/03_log_probs.ipynb #b4f41b62
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -84,11 +87,18 @@ class LogProbModel(nn.Module):
         self._regime = rope_regime(bare.config)
         self._dynamic = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._until = ExitStack()
+        self.scaled, decoder = is_scaled(bare), bare.get_decoder()
+        # Only the text model's attention is replaced. Set past `nn.Module`, which would list its weights twice.
+        self._text: Any
+        vars(self)["_text"] = decoder if isinstance(decoder, PreTrainedModel) else bare
+        self.mixers = [mixer for layer in self.layers for mixer in family_of(bare.config).mixers(layer)]
         for index, layer in enumerate(self.layers):
             patch_forward(layer, partial(self._layer, index, layer.forward), self._until)
+        for mixer in self.mixers if kernels.flat else ():
+            patch_forward(mixer, partial(mix_apart, mixer.forward), self._until)
         if kernels.lean:
-            lean_layers(model, dtype, self._until)
-        own = self._own_attention = bare.config._attn_implementation
+            lean_layers(model, torch.float32 if self.scaled else dtype, self._until)
+        own = self._own_attention = self._text.config._attn_implementation
         if kernels.flat or (kernels.gpu and kernels.chunked and own == "sdpa" and bare._can_set_attn_implementation()):
             self._until.enter_context(self._attending(ATTENTION if kernels.flat else PADDED_ATTENTION))
 
@@ -117,9 +127,8 @@ class LogProbModel(nn.Module):
         "`sequences` as tensors on the model's device."
         if not self.kernels.flat:
             return padded_batch(sequences, self.device)
-        return flat_batch(
-            sequences, PackedLayout(sequences, self.device, share_prefix, self.kernels.gpu, self.kernels.flash)
-        )
+        layout = PackedLayout(sequences, self.device, share_prefix, self.kernels.gpu, self.kernels.flash, self.scaled)
+        return flat_batch(sequences, layout)
 
     def forward(
         self, batch: MicroBatch, weights: Tensor | None = None, temperature: float = 1, recompute: int = 0
@@ -150,18 +159,18 @@ class LogProbModel(nn.Module):
 
     @contextmanager
     def _attending(self, implementation: str) -> Iterator[None]:
-        before = self.model.config._attn_implementation
-        self.model.set_attn_implementation(implementation)
+        before = self._text.config._attn_implementation
+        self._text.set_attn_implementation(implementation)
         try:
             yield
         finally:
-            self.model.set_attn_implementation(before)
+            self._text.set_attn_implementation(before)
 
     def _computing(self) -> AbstractContextManager[Any]:
         for rotary in self._dynamic:
             _forget_lengths(rotary)
         kind = "cuda" if self.device.type == "cuda" else "cpu"
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(kind, self.dtype)
+        return nullcontext() if self.dtype == torch.float32 or self.scaled else torch.autocast(kind, self.dtype)
 
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if index < self._recompute and torch.is_grad_enabled():

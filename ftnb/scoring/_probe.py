@@ -62,10 +62,14 @@ def _leaks(tuned: LogProbModel, examples: list[Example]) -> bool:
         (gradient,) = torch.autograd.grad(tuned(batch).log_probs.sum(), embedded[0])
     return bool(gradient[0, : -len(last.ids)].any())
 
-# %% ../../nbs/scoring/04_probe.ipynb #b543b4cf
+# %% ../../nbs/scoring/04_probe.ipynb #fd08e8cb
 def unusual_layers(model: Any) -> list[str]:
-    "The kinds of layer in `model` that are neither full nor sliding attention."
-    return sorted(set(family_of(model.config).layer_kinds(model)) - {"full_attention", "sliding_attention"})
+    "The kinds of layer in `model` that have no mixer, and are neither full nor sliding attention."
+    family = family_of(model.config)
+    layers = zip(family.layer_kinds(model), family.text_layers(model), strict=False)
+    return sorted(
+        {kind for kind, layer in layers if not family.mixers(layer)} - {"full_attention", "sliding_attention"}
+    )
 
 # %% ../../nbs/scoring/04_probe.ipynb #8ed66561
 def _objection(tuned: LogProbModel, examples: list[Example], expected: Tensor, tolerance: float) -> str | None:

@@ -26,16 +26,20 @@ from ._schedule import StepSchedule, learning_rates
 from ._state import Progress
 from ._step import Outcome, TrainStep, measure
 
-# %% ../../nbs/training/08_loop.ipynb #d543f715
+# %% ../../nbs/training/08_loop.ipynb #ffc7ca61
 class Overflow(Exception):
-    "The step with this number can't be computed in fp16. Every step before it is saved."
+    "A step can't be computed in fp16. Every step before it is saved."
+
+    def __init__(self, step: int, scaled: bool) -> None:
+        super().__init__(step, scaled)
+        self.step, self.scaled = step, scaled
 
 # %% ../../nbs/training/08_loop.ipynb #d3859d23
 class Saver(Protocol):
     def save(self, progress: Progress) -> None: ...
     def save_best(self, progress: Progress) -> None: ...
 
-# %% ../../nbs/training/08_loop.ipynb #15d15e37
+# %% ../../nbs/training/08_loop.ipynb #a6d3a268
 @dataclass
 class TrainLoop:
     "The steps of one launch."
@@ -105,7 +109,7 @@ class TrainLoop:
     def _guarded(self, work: Callable[[], Outcome]) -> Outcome:
         try:
             if not (outcome := work()).finite and self.train_step.loss_scale:
-                raise Overflow(self.control.progress.step + 1)
+                raise Overflow(self.control.progress.step + 1, self.train_step.policy.model.scaled)
             return outcome
         except (InputError, Overflow) as error:
             if self.control.unsaved and not isinstance(error, FatalRankError):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Progress', 'join_save', 'save_state', 'load_state']
 
-# %% ../../nbs/training/04_state.ipynb #262b58f8
+# %% ../../nbs/training/04_state.ipynb #f08de44b
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..distributed._fsdp import placed_like, whole
+from ..models._towers import in_whole_model
 from ._optimizer import LossScale
 from ._step import TrainStep
 
@@ -122,7 +123,7 @@ def _fill_bitsandbytes(state: dict[str, Any], saved: dict[str, Any]) -> None:
     for key, value in saved.items():
         state[key].copy_(value)
 
-# %% ../../nbs/training/04_state.ipynb #9831629c
+# %% ../../nbs/training/04_state.ipynb #5111db85
 def load_state(folder: Path, train_step: TrainStep) -> Progress:
     "Restores what `save_state` wrote. The model's weights come back through `load_model`."
     saved, optimizer = json.loads((folder / "training" / "state.json").read_text()), train_step.optimizer
@@ -130,7 +131,8 @@ def load_state(folder: Path, train_step: TrainStep) -> Progress:
         p: (group, p, g, i) for g, group in enumerate(optimizer.param_groups) for i, p in enumerate(group["params"])
     }
     for name, state in _states(folder / "training", saved["optimizer"]):
-        parameter = train_step.policy.trained[name.removeprefix("base_model.model.")]  # as peft's wrapper calls it
+        own = in_whole_model(train_step.policy.model.model, name.removeprefix("base_model.model."))
+        parameter = train_step.policy.trained[name if name in train_step.policy.trained else own]
         if isinstance(optimizer, Optimizer8bit):
             optimizer.init_state(*places[parameter])
             _fill_bitsandbytes(optimizer.state[parameter], state)

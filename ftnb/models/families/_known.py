@@ -5,29 +5,50 @@
 # %% auto #0
 __all__ = ['FAMILIES', 'family_of', 'decoder_layers']
 
-# %% ../../../nbs/models/families/01_known.ipynb #0aa25132
+# %% ../../../nbs/models/families/01_known.ipynb #fc75df08
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from ._family import ModelFamily
 
-# %% ../../../nbs/models/families/01_known.ipynb #8af3d4d9
+# %% ../../../nbs/models/families/01_known.ipynb #55072932
 _BY_POSITION = """
-    apertus arcee bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 gemma3
-    gemma3_text gemma3n_text gemma4 gemma4_text glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe
-    helium hunyuan_v1_dense hunyuan_v1_moe minimax_m2 ministral ministral3 mixtral nanochat nemotron
-    olmo olmo2 olmo3 olmoe phi phimoe qwen2_moe qwen3_moe seed_oss smollm3 stablelm starcoder2
+    apertus arcee bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 glm glm4_moe
+    gpt2 gpt_bigcode gpt_neox gptj granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe minimax_m2 ministral
+    ministral3 mixtral nanochat nemotron olmo olmo2 olmo3 olmoe phi phimoe qwen2_moe seed_oss smollm3 stablelm
+    starcoder2
 """
 
-# %% ../../../nbs/models/families/01_known.ipynb #a40e8261
+# %% ../../../nbs/models/families/01_known.ipynb #9998e8e9
+_GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
+_GEMMA_3N = replace(_GEMMA, unquantised=r"altup\.\w+_coefs$|embed_(vision|audio)\.")
+_QWEN_3_5 = ModelFamily(overflows_fp16=True)
+
+# %% ../../../nbs/models/families/01_known.ipynb #f3aca845
 FAMILIES = {
     **dict.fromkeys(_BY_POSITION.split(), ModelFamily(separates_by_position=True)),
+    "gemma3": replace(_GEMMA, tower_names=("multi_modal_projector",)),
+    "gemma3_text": _GEMMA,
+    "gemma3n": replace(_GEMMA_3N, separates_by_position=False),
+    "gemma3n_text": _GEMMA_3N,
+    "gemma4": replace(_GEMMA, tower_names=("embed_vision", "embed_audio")),
+    "gemma4_text": _GEMMA,
+    "glm4": ModelFamily(separates_by_position=True, overflows_fp16=True),
+    "gpt_oss": ModelFamily(overflows_fp16=True),
+    "granitemoehybrid": ModelFamily(mixer_names=("mamba",)),
+    "lfm2": ModelFamily(mixer_names=("conv",)),
     "llama": ModelFamily(separates_by_position=True, gguf="llama"),
     "mistral": ModelFamily(separates_by_position=True, gguf="llama"),
+    "mistral3": ModelFamily(tower_names=("multi_modal_projector",)),
     "phi3": ModelFamily(separates_by_position=True, gguf="phi3"),
     "qwen2": ModelFamily(separates_by_position=True, gguf="qwen2"),
     "qwen3": ModelFamily(separates_by_position=True, gguf="qwen3"),
+    "qwen3_5": _QWEN_3_5,
+    "qwen3_5_text": _QWEN_3_5,
+    "qwen3_moe": ModelFamily(separates_by_position=True, overflows_fp16=True),
+    "qwen3_vl": ModelFamily(tower_names=("visual",)),
     "wersa": ModelFamily(default_layer_kind="linear_attention", padded=True),
 }
 
