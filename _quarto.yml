@@ -30,6 +30,7 @@ website:
         contents:
           - docs/notebook.md
           - docs/training.md
+          - docs/models.md
           - docs/data.md
           - docs/config.md
           - docs/hardware.md

@@ -118,7 +118,7 @@ def _hub_diagnosis(error: errors.HfHubHTTPError, name: str, key: str) -> str | N
     local = "a file or folder" if is_data else "a folder"
     return f"{name} is not {local}, and Hugging Face doesn't offer it. Check {key}; if it is private, set HF_TOKEN."
 
-# %% ../nbs/02_hub.ipynb #d4b09101
+# %% ../nbs/02_hub.ipynb #32f36d88
 def _diagnosis(error: Exception, name: str, key: str) -> str | None:
     causes = list(_causes(error))
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
@@ -127,6 +127,8 @@ def _diagnosis(error: Exception, name: str, key: str) -> str | None:
     for cause in causes:
         if isinstance(cause, errors.HfHubHTTPError) and (message := _hub_diagnosis(cause, name, key)):
             return message
+    if isinstance(error, ImportError) and (command := re.search(r"pip install [\w\[\]. -]*[\w\]]", str(error))):
+        return f"{name} needs a package that isn't installed. Install it with: {command[0]}"
     if "trust_remote_code" in str(error):
         return (
             f"{name} needs to run Python code of its own. If you trust it, set model.trust_remote_code=true, or for a "

@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SHARED = Path(__file__).parents[2] / "shared"
 LONGEST_FILES = {
+    "families",
     "ranks_processes",
     "ui_browser",
     "survival",

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stock import adapted, assert_same_step, examples_of, our_step, spec_of, stirred, stock_step, take_gradients
-from transformers import AutoModelForCausalLM, Gemma3Config, modeling_flash_attention_utils
+from transformers import modeling_flash_attention_utils
 
 from ftnb import Config
 from ftnb.data._groups import Example
@@ -38,13 +38,10 @@ TUNED = {
     "gpt2": {},
     "gpt_neox": {},
     "mixtral": {"num_local_experts": 4},
-}
-FALLING_BACK = {
-    "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "bloom": {},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
 }
+FALLING_BACK = {"mamba": {"state_size": 4}, "bloom": {}}
 FITS = [
     MemorySettings(1, 0),
     MemorySettings(100, 1),
@@ -137,7 +134,10 @@ def branching(seed, depth, longest):
 
 
 @pytest.mark.parametrize("gpu", [False, True], ids=["as on a CPU", "as on a GPU"])
-@pytest.mark.parametrize(("kind", "longest"), [("llama", 20), ("llama", 250), ("qwen2", 120), ("gemma2", 120)])
+@pytest.mark.parametrize(
+    ("kind", "longest"),
+    [("llama", 20), ("llama", 250), ("qwen2", 120), ("gemma2", 120), ("lfm2", 60), ("gpt_oss", 120)],
+)
 def test_a_tree_of_any_depth(kind, longest, gpu, device):
     model, examples = adapted(tiny_model(kind, **TUNED[kind]).to(device)), branching(longest, 4, longest)
     fits = [MemorySettings(2**15, 0), MemorySettings(2**15, 2), MemorySettings(3 * longest, 1)]
@@ -156,19 +156,6 @@ def test_rope_that_depends_on_length(rope, flat, device, tuned):
     with closing(LogProbModel(model, torch.float32, kernels)) as computed:
         for examples in (EXAMPLES, EXAMPLES[::-1]):
             assert_same_step(our_step(model, computed, examples, MemorySettings(4096, 2)), expected)
-
-
-def test_a_multimodal_model_trains_only_its_text(tmp_path, device, tuned):
-    text = tiny_model("gemma3_text", sliding_window=8).config
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = Gemma3Config(text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    for method in ("lora", "full"):
-        settings = Config(method=method, model={"name": tmp_path, "precision": "fp32"})
-        model = stirred(load_model(spec_of(settings), device))
-        assert not [name for name, p in model.named_parameters() if p.requires_grad and "language_model" not in name]
-        assert probed(model, tuned) == (tuned, [])
-        assert_equal_at_every_fit(model, tuned, fits=[MemorySettings(4096, 1)])
 
 
 def test_a_router_that_is_a_linear_layer_gets_no_adapter():

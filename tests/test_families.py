@@ -289,7 +289,7 @@ def test_an_adapter_that_the_published_class_would_ignore_is_refused_before_trai
             self.language_model = self._modules.pop("model")
 
     monkeypatch.setattr(sys.modules["transformers"], "Nested", Nested, raising=False)
-    with pytest.raises(ftnb.InputError, match="published as Nested.*would do nothing"):
+    with pytest.raises(ftnb.InputError, match=r"published as Nested.*would do nothing"):
         train(tiny, sums, "run", {"overrides": {"architectures": ["Nested"]}})
     assert not Path("run").exists()
 

@@ -136,3 +136,14 @@ def test_only_the_weights_that_would_be_loaded_count():
     require_weights("owner/name")
     max(Path("clone").glob("model-*.safetensors")).write_text(POINTER)
     assert "Git LFS pointer" in complaint(require_weights, "clone")
+
+
+def test_a_package_that_a_model_needs_is_named(tiny, monkeypatch):
+    def missing(*_, **__):
+        raise ImportError(
+            "TimmWrapperModel requires timm. You can install it with pip:\n`pip install timm`. Please note"
+        )
+
+    monkeypatch.setattr("transformers.LlamaForCausalLM.__init__", missing)
+    with pytest.raises(ftnb.InputError, match=r"Install it with: pip install timm$"):
+        ftnb.plan(model=tiny)

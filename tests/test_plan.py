@@ -169,14 +169,23 @@ def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_
     assert spare(config, estimator, t4, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
 
 
-def test_a_mixtures_experts_are_counted_unquantised_and_the_user_is_told(tmp_path):
-    Qwen3MoeConfig(num_hidden_layers=3).save_pretrained(tmp_path / "mixture")
+@pytest.mark.parametrize(("quant", "bytes_a_weight"), [("4bit", 0.54), ("8bit", 2)])
+def test_a_mixtures_experts_are_counted_as_they_are_held(tmp_path, quant, bytes_a_weight):
+    Qwen3MoeConfig(num_hidden_layers=3, vocab_size=1024).save_pretrained(tmp_path / "mixture")
     machine = named_machine("a100")
-    choice, notices = chosen(str(tmp_path / "mixture"), machine, **{"model.quant": "4bit"})
-    assert "experts unquantised" in notices
-    size = weight_bytes(shapes := meta_model(choice.setup.model), "4bit", torch.bfloat16)
-    assert size == pytest.approx(Estimator().weights(choice.setup, machine), rel=0.002)
-    assert size > 1.9 * shapes.num_parameters()
+    choice, notices = chosen(str(tmp_path / "mixture"), machine, **{"model.quant": quant})
+    assert ("experts unquantised" in notices) == (quant == "8bit")
+    size = weight_bytes(shapes := meta_model(choice.setup.model), choice.setup.model)
+    assert size == pytest.approx(Estimator().weights(choice.setup, machine), rel=0.003)
+    assert size == pytest.approx(bytes_a_weight * shapes.num_parameters(), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "tokens"),
+    [("gemma-3-4b", "t4", 2048), ("gpt-oss-20b", "t4", 1024), ("qwen3-30b-a3b", "2xt4", 2048)],
+)
+def test_todays_models_fit_free_cards(shared, model, gpu, tokens):
+    assert ftnb.plan(model=shared / "shapes" / model, gpu=gpu, data={"max_length": tokens}).fits
 
 
 def test_a_host_too_small_to_load_a_sharded_model_is_warned_of(eight_b):

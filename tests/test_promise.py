@@ -78,3 +78,20 @@ def test_grpo_of_format_1_carries_on_with_samples_of_its_own():
     paused_at = ftnb.Run("grpo").metrics()[-1]["step"]
     run = ftnb.train(**call)
     assert (run.status, run.metrics("start")[-1]["step"], len(run.metrics())) == ("finished", paused_at, len(unbroken))
+
+
+def _family(name):
+    for folder in ("format-1", "format-1-families"):
+        shutil.copytree(FIXTURES / folder, ".", dirs_exist_ok=True)
+    stored = json.loads(Path("runs.json").read_text())[name]
+    return stored["call"], stored["losses"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe"])
+def test_format_1_resumes_with_a_text_models_names_and_with_experts_unpacked_at_full_rank(name):
+    call, unbroken = _family(name)
+    paused = ftnb.Run(name, model=call["model"]["name"])
+    assert paused.export(unfinished=True, dtype="f32").is_dir()
+    run = ftnb.train(**call)
+    assert (run.status, run.metrics("start")[-1]["step"]) == ("finished", 2)
+    assert [event["loss"] for event in run.metrics()] == pytest.approx(unbroken, rel=1e-4)

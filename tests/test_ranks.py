@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from families import published_model, save_published
 from peft import PeftModel
 from preferences import ROWS
 from rank_cases import run_case
@@ -38,6 +39,11 @@ OBJECTIVES = {
     "grpo": ("grpo", {"preference": SAMPLING}),
     "grpo-kl": ("grpo", FULL | {"preference": SAMPLING | {"beta": 0.1}}),
 }
+FAMILIES = {
+    "qwen3_moe": {"model.quant": "4bit", "model.precision": "fp16"},
+    "gemma4": FULL | {"model.precision": "fp16", "fit.recompute": "all"},
+    "qwen3_5": {"model.quant": "4bit"},
+}
 RESUMES = [
     ("qlora", "one", "ddp"),
     ("qlora", "ddp", "one"),
@@ -59,6 +65,10 @@ def _add_cases(runs):
             runs.add(f"{name}-{how}", how, settings)
         runs.add(f"{name}-resumed", "one", settings, stop_at=2)
         runs.add(f"{name}-resumed", "fsdp", settings)
+    for family, settings in FAMILIES.items():
+        base = {"model.name": save_published(runs.root / family, published_model(family))}
+        for how in ("one", "fsdp"):
+            runs.add(f"{family}-{how}", how, base | settings)
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
     for name, first, then in [*RESUMES, ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
         runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
@@ -119,8 +129,16 @@ def test_an_overflow_on_one_rank_lowers_the_scale_on_both(runs, how):
     assert first == second and first[1] < first[0]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_experts_shared_keys_towers_and_mixers_can_be_sharded(runs, family):
+    runs.assert_same(f"{family}-fsdp", f"{family}-one", tolerance=0.02)
+    (start,), (alone,) = (runs.events(f"{family}-{how}", "start") for how in ("fsdp", "one"))
+    assert (start["path"], start["parameters"]) == ("tuned", alone["parameters"])
+
+
 def test_a_forward_overflow_on_one_rank_moves_both_to_fp32(runs):
-    assert [(e["step"], e["precision"]) for e in runs.events("widened", "start")] == [(0, "fp16"), (2, "fp32")]
+    starts = [(event["step"], event["precision"]) for event in runs.events("widened", "start")]
+    assert starts == [(0, "fp16"), (2, "fp16"), (2, "fp32")]  # the second is scaled
     runs.assert_same("widened", "lora-one", tolerance=0.02)
 
 

@@ -270,7 +270,7 @@ def test_another_architecture_from_scratch_on_raw_text_loses_none(tiny):
     ("name", "shape", "gpu", "trainable"),
     [
         ("qwq-32b-fsdp", "qwq-32b", "8xh200", 536_870_912),
-        ("kaggle-qlora", "qwen2.5-7b", "t4", 40_370_176),
+        ("kaggle-qlora", "qwen3.5-4b", "t4", 32_464_896),
         ("phi4-ordered-chat", "phi-4", "l4", 55_705_600),
     ],
 )

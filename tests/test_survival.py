@@ -224,26 +224,36 @@ def loud():
     return "loud"
 
 
-def test_the_fall_back_to_fp32_is_planned_again(train, loud, monkeypatch):
+def test_a_run_that_overflows_is_planned_again(train, loud, monkeypatch):
     rows = [{"prompt": f"{n}", "response": "la" * 200} for n in range(8)]
     settings = {"model": loud, "data": rows, "data.eval_size": 0, "train.batch_size": 8, "train.steps": 1}
     half = ftnb.plan(**settings, **{"model.precision": "fp16"})
     snug = Hardware(ram=round(2.001 * (half.peak_gib + half.margin_gib) * 2**30))  # on a CPU, speed may use half
     monkeypatch.setattr("ftnb.launch._launch.detect", lambda: snug)
-    (fallen,), (wide,) = (
-        train(precision, **settings, **{"model.precision": precision}).metrics("start")
-        for precision in ("fp16", "fp32")
+    (found,), (told,) = (
+        train(f"run-{scaled}", **settings, **{"model.precision": "fp16", "model.scaled_fp16": scaled}).metrics("start")
+        for scaled in (False, True)
     )
     dials = itemgetter("micro_tokens", "recompute")
-    assert fallen["precision"] == "fp32" and dials(fallen) == dials(wide) != dials(half.fit)
+    assert dials(found) == dials(told) != dials(half.fit)
 
 
-def test_activations_beyond_fp16_are_computed_in_fp32(train, loud):
+def test_activations_beyond_fp16_are_scaled_from_then_on(train, loud):
     half = {"model": loud, "model.precision": "fp16"}
     train(**half, **stop_at(2))
     run = train(**half)
-    assert (run.config.model.precision, "overflow fp16" in notices(run)) == ("fp32", True)
-    assert losses(run) == losses(train("wide", model="loud"))
+    assert (run.config.model.precision, notices(run).count("overflow fp16")) == ("fp16", 1)
+    assert losses(run) == losses(train("told", **half, **{"model.scaled_fp16": True}))
+    assert losses(run) == pytest.approx(losses(train("wide", model=loud)), rel=0.01)
+
+
+def test_weights_beyond_fp16_are_computed_in_fp32(train):
+    model = tiny_model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e6
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained("louder")
+    run = train(model="louder", **{"model.precision": "fp16"})
+    assert run.config.model.precision == "fp32" and losses(run) == losses(train("wide", model="louder"))
 
 
 def poisoning(monkeypatch, steps):
@@ -266,12 +276,16 @@ def test_one_bad_step_is_logged_as_it_was_and_not_learned(train, monkeypatch, pr
     assert all(tensor.isfinite().all() for tensor in load_file(run.result / "adapter_model.safetensors").values())
 
 
-def test_a_step_that_overflows_fp16_is_done_in_fp32(train, monkeypatch):
+def test_a_step_that_overflows_even_scaled_fp16_is_done_in_fp32(train, monkeypatch):
     expected, overflowing = losses(train("unbroken")), {5}
     poisoning(monkeypatch, overflowing)
     cured = [lambda event: event.get("precision") == "fp32" and overflowing.clear()]
     run = train(listeners=cured, **{"model.precision": "fp16", "run.start_over": True})
-    assert [(start["step"], start["precision"]) for start in run.metrics("start")] == [(0, "fp16"), (4, "fp32")]
+    assert [(start["step"], start["precision"]) for start in run.metrics("start")] == [
+        (0, "fp16"),
+        (4, "fp16"),
+        (4, "fp32"),
+    ]
     assert losses(run) == pytest.approx(
         expected, rel=0.01
     ) and "At step 5 this model's activations overflow" in notices(run)

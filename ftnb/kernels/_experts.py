@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['from_mxfp4', 'Stack', 'expert_counts', 'packed_forward', 'hand_down_adapters']
 
-# %% ../../nbs/kernels/06_experts.ipynb #6ae722b2
+# %% ../../nbs/kernels/06_experts.ipynb #6246f294
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -133,11 +133,28 @@ def _project(experts: Any, name: str, rows: Tensor, counts: list[int], adapters:
     output: Tensor = _Grouped.apply(rows, downs, ups, counts, experts, name)  # type: ignore[no-untyped-call]
     return output
 
+# %% ../../nbs/kernels/06_experts.ipynb #7805f131
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, copies: int, back: bool) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.reverse = copies, not back
+        return (
+            rows[order.argsort()].unflatten(0, (-1, copies)).sum(1, dtype=rows.dtype) if back else rows[order // copies]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        return _route(of_output, *ctx.saved_tensors, *ctx.reverse), None, None, None
+
+
+_route: Callable[..., Tensor] = _Route.apply
+
 # %% ../../nbs/kernels/06_experts.ipynb #c28d6234
 def expert_counts(chosen: Tensor, experts: int) -> list[int]:
     return torch.bincount(chosen, minlength=experts).tolist()
 
-# %% ../../nbs/kernels/06_experts.ipynb #50852941
+# %% ../../nbs/kernels/06_experts.ipynb #a0391f2c
 def packed_forward(
     experts: Any, hidden: Tensor, indices: Tensor, weights: Tensor, adapters: Mapping[str, _Factors] | None = None
 ) -> Tensor:
@@ -145,14 +162,12 @@ def packed_forward(
     stack, adapters = experts.stacks["down_proj"], adapters or {}
     chosen, order = indices.flatten().sort(stable=True)
     counts, dtype = expert_counts(chosen, len(experts.down_proj)), torch.float32 if stack.scaled else stack.dtype
-    rows = _project(experts, "gate_up_proj", hidden.to(dtype)[order // indices.shape[1]], counts, adapters)
+    rows = _project(experts, "gate_up_proj", _route(hidden.to(dtype), order, indices.shape[1], False), counts, adapters)
     if experts.has_bias:
         rows += experts.gate_up_proj_bias.to(dtype)[chosen]
     # Weighed here, where the rows are narrower than the output, and kept for the backward pass anyway.
     rows = (experts._apply_gate(rows) * weights.flatten()[order, None]).to(dtype)
-    rows = _project(experts, "down_proj", rows, counts, adapters)
-    # Gathered back, since adding into place has no fixed order on a GPU.
-    output = rows[order.argsort()].unflatten(0, indices.shape).sum(1)
+    output = _route(_project(experts, "down_proj", rows, counts, adapters), order, indices.shape[1], True)
     if experts.has_bias:
         shares = weights.new_zeros(len(hidden), len(counts)).scatter(1, indices, weights)
         output = output + shares.to(dtype) @ experts.down_proj_bias.to(dtype)

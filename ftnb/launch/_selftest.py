@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verify_machine']
 
-# %% ../../nbs/launch/13_selftest.ipynb #c0ac1b93
+# %% ../../nbs/launch/13_selftest.ipynb #560c9256
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -24,9 +24,9 @@ from ..config._learning import LoraSettings, ModelSettings, Precision, Quant
 from ..hardware._faults import Finding, int8_fault
 from ..hardware._machine import GIB, Hardware, choose_precision, detect
 from ._launch import launch, make_job
-from ._measurements import attention_kernels, gradient_error, random_examples, real_peak
+from ._measurements import attention_kernels, error_against_cpu, gradient_error, random_examples, real_peak
 from ..models._spec import ModelSpec, model_spec
-from ..models._tiny import save_tiny
+from ..models._tiny import save_tiny, tiny_model
 from ..planner._memory import Estimator
 from ..planner._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import MemorySettings, free_memory
@@ -43,6 +43,13 @@ _LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "8bit": 1e-1}
 def _gradients(spec: ModelSpec, hardware: Hardware) -> _Result:
     error, limit = gradient_error(spec, hardware), _LIMITS.get(spec.quant, _LIMITS[spec.precision])
     return error <= limit, f"tuned and plain differ by {error:.1e} (limit {limit:.0e})"
+
+# %% ../../nbs/launch/13_selftest.ipynb #f9a0c8fc
+def _mixture(hardware: Hardware, folder: Path) -> _Result:
+    tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=2).half().save_pretrained(folder / "mixture")
+    settings = ModelSettings.model_validate({"name": folder / "mixture", "quant": "4bit", "precision": "fp16"})
+    error = error_against_cpu(model_spec(settings, "lora", LoraSettings()), hardware)
+    return error <= 5e-2, f"differs from fp32 on the CPU by {error:.1e} (limit 5e-02)"
 
 # %% ../../nbs/launch/13_selftest.ipynb #9e3adae0
 def _attention(spec: ModelSpec, hardware: Hardware) -> _Result:
@@ -101,7 +108,7 @@ def _runs(config: Config, hardware: Hardware, folder: Path, ranks: bool) -> Iter
         spread = partial(_learned, config, folder / strategy, fit={"devices": 2, "strategy": strategy})
         yield f"Two ranks, {strategy}", partial(_same_run, plain, spread, 1e-2)
 
-# %% ../../nbs/launch/13_selftest.ipynb #9459e4ae
+# %% ../../nbs/launch/13_selftest.ipynb #64eababc
 def _checks(hardware: Hardware, folder: Path, ranks: bool) -> Iterator[tuple[str, Callable[[], _Result]]]:
     with redirect_stderr(io.StringIO()):
         config = Config(model={"name": save_tiny(folder / "tiny"), "quant": "none"}, fit={"devices": 1})
@@ -115,6 +122,7 @@ def _checks(hardware: Hardware, folder: Path, ranks: bool) -> Iterator[tuple[str
         for quant in quants:
             case = replace(spec, precision=precision, quant=quant)
             yield f"Gradients {precision} {'lora' if quant == 'none' else quant}", partial(_gradients, case, hardware)
+    yield "Scaled fp16, 4-bit experts", partial(_mixture, hardware, folder)
     yield "Attention kernel", partial(_attention, spec, hardware)
     yield "Peak memory", partial(_memory, spec.precision, hardware, folder)
     yield from _runs(config, hardware, folder, ranks)

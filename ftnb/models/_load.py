@@ -118,7 +118,7 @@ class _Carried:
     towers: dict[str, torch.Tensor] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
-# %% ../../nbs/models/08_load.ipynb #eb7452cc
+# %% ../../nbs/models/08_load.ipynb #35a8476f
 def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     shapes, stored = meta_model(spec), dict[str, LazyTensor]()
     if spec.packs_experts and stacked_experts(shapes):
@@ -140,7 +140,7 @@ def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
             module.support_avx512bf16_for_cpu = False  # an evaluation would repack the weights, and break training
             module.compute_dtype = spec.dtype  # a model stored in 4 bits brings its own, which a T4 may lack
         if isinstance(module, Linear8bitLt) and device.type == "cpu":  # where peft's way, for DoRA, loses the scales
-            vars(module).update(W_q=None, dequantize=partial(dense_weight, module, torch.float32))
+            vars(module).update(W_q=module.weight, dequantize=partial(dense_weight, module, torch.float32))
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # under SDPA, transformers 5.20 drops the cap without a word
     if not spec.lora:

@@ -104,7 +104,7 @@ class Estimator:
         spec, gpu = setup.model, bool(hardware.gpus)
         key = (
             spec.quant,
-            spec.dtype.itemsize,
+            spec.dtype,
             spec.scaled,
             repr(spec.lora),
             setup.tuned,

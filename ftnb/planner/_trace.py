@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_pass', 'Tracer']
 
-# %% ../../nbs/planner/03_trace.ipynb #5fb9e905
+# %% ../../nbs/planner/03_trace.ipynb #97bfca82
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers.integrations import moe
 
 from ..data._groups import IGNORE, Example
 from ..kernels import _experts, _head
@@ -128,7 +129,7 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
     scores = model(batch, weights, recompute=recompute)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #be26aede
+# %% ../../nbs/planner/03_trace.ipynb #2f0257f2
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
@@ -150,6 +151,8 @@ def _record(
         until.enter_context(patch.object(_head, "head_chunk", _repeating(_head.head_chunk)))
         # The packed experts hold as much however the tokens are routed, so one stands for all.
         until.enter_context(patch.object(_experts, "expert_counts", lambda rows, n: [len(rows)] + [0] * (n - 1)))
+        if kernels.gpu and fake.dtype != torch.bfloat16:  # older cards' way with unpacked experts keeps their inputs
+            until.enter_context(patch.object(moe, "_can_use_grouped_mm", lambda *_: False, create=True))
         edges = _Edges(fake, recorder)
         for index, layer in enumerate(fake.layers):
             patch_forward(layer, partial(edges.layer, index, layer.forward), until)

@@ -24,16 +24,20 @@ from ..hardware._machine import Hardware, platform_of
 from ..hardware._platform import runs_root
 from ..run._sealed import atomic_write, unused
 
-# %% ../../nbs/ui/00_choices.ipynb #6712c6f8
+# %% ../../nbs/ui/00_choices.ipynb #d20ff158
 _MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (0, "tiny, to try things out"),
     "HuggingFaceTB/SmolLM2-360M-Instruct": (0, "small, for narrow tasks"),
-    "Qwen/Qwen3-0.6B": (4, "quick"),
-    "Qwen/Qwen3-1.7B": (6, "quick, and more able"),
-    "Qwen/Qwen3-4B-Instruct-2507": (10, "a good start"),
-    "Qwen/Qwen3-8B": (14, "more able, slower"),
-    "microsoft/phi-4": (20, "14B, slow"),
-    "Qwen/Qwen3-32B": (38, "large, very slow"),
+    "Qwen/Qwen3.5-0.8B": (4, "quick"),
+    "LiquidAI/LFM2.5-1.2B-Instruct": (4, "quick, and made for small devices"),
+    "Qwen/Qwen3.5-2B": (6, "quick, and more able"),
+    "mistralai/Ministral-3-3B-Instruct-2512": (8, "able, in many languages"),
+    "Qwen/Qwen3-4B-Instruct-2507": (10, "a good start, and exports to Ollama"),
+    "Qwen/Qwen3.5-4B": (12, "more able, slower"),
+    "google/gemma-4-E2B-it": (12, "able, in many languages"),
+    "openai/gpt-oss-20b": (14, "reasons; slow, and short rows only on a T4"),
+    "Qwen/Qwen3.5-9B": (20, "able, slow"),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": (28, "large, slow"),
 }
 
 # %% ../../nbs/ui/00_choices.ipynb #30ca69a3

@@ -6,7 +6,6 @@ from test_equality import (  # noqa: F401
     test_16_bits_round_no_worse_than_stock,
     test_a_loaded_model_keeps_its_attention_cap,
     test_a_long_example_on_each_path,
-    test_a_multimodal_model_trains_only_its_text,
     test_a_tree_of_any_depth,
     test_architectures,
     test_dropout_is_the_same_when_recomputed,

@@ -1,7 +1,7 @@
 # QLoRA on instructions and outputs, on one T4 or P100
 version: 1
 model:
-  name: Qwen/Qwen2.5-7B
+  name: Qwen/Qwen3.5-4B
   quant: 4bit                 # or 8bit, or none
   precision: auto             # fp16 on a T4 or P100
 data:

@@ -91,14 +91,16 @@ class ModelFamily:
 # %% ../../../nbs/models/families/00_family.ipynb #ab43cf23
 STACKS = ("gate_up_proj", "down_proj")
 
-# %% ../../../nbs/models/families/00_family.ipynb #d085caf2
+# %% ../../../nbs/models/families/00_family.ipynb #139bcbb4
 def stacked_experts(model: nn.Module) -> dict[str, Any]:
     "The modules of that form that hold no other weights, by name."
     usual = {*STACKS, *(f"{name}_bias" for name in STACKS)}
     return {
         name: module
         for name, module in model.named_modules()
-        if hasattr(module, "is_transposed") and set(STACKS) <= dict(module.named_parameters()).keys() <= usual
+        if hasattr(module, "is_transposed")
+        and not getattr(module, "has_post_expert_norm", False)
+        and set(STACKS) <= dict(module.named_parameters()).keys() <= usual
     }
 
 # %% ../../../nbs/models/families/00_family.ipynb #0d99419b

@@ -1,0 +1,71 @@
+"""Full-size models on a card: what is planned, against what two steps take. Their weights are zeros and take no disk.
+
+python benchmarks/families.py SHAPES [NAME ...]      SHAPES holds a folder with the config.json of each model below
+
+On a mock T4, put `MOCK_T4_DRY=1 tests/cuda/mock_t4/run` before it, and `MOCK_T4_COUNT=2` for the last model.
+"""
+
+import json
+import math
+import sys
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import ftnb
+from ftnb.config._learning import LoraSettings, ModelSettings
+from ftnb.hardware._machine import GIB
+from ftnb.models._spec import meta_model, model_spec
+from ftnb.models._tiny import tiny_tokenizer
+
+TOKENS = dict.fromkeys(["gemma-3-4b", "gemma-4-E2B", "qwen3.5-4b", "ministral-3-3b", "qwen3-vl-4b"], 2048)
+TOKENS |= {"gpt-oss-20b": 1024, "qwen3-30b-a3b": 2048}
+
+
+def stored_shapes(spec):
+    model = meta_model(spec)
+    for name, tensor in model.state_dict().items():
+        if spec.stored_as == "mxfp4" and tensor.ndim == 3:
+            blocks = [len(tensor), tensor.shape[2], tensor.shape[1] // 32]
+            yield from [(f"{name}_blocks", "U8", [*blocks, 16]), (f"{name}_scales", "U8", blocks)]
+        elif name not in model.all_tied_weights_keys:
+            yield name, "BF16", list(tensor.shape)
+
+
+def save_weightless(shape, folder):
+    spec, table, end = model_spec(ModelSettings(name=shape), "lora", LoraSettings()), {}, 0
+    for name, kind, sizes in stored_shapes(spec):
+        start, end = end, end + math.prod(sizes) * (1 if kind == "U8" else 2)
+        table[name] = {"dtype": kind, "shape": sizes, "data_offsets": [start, end]}
+    header = json.dumps(table).encode()
+    header += b" " * (-len(header) % 8)
+    spec.architecture.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    with Path(folder, "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + end)
+    return folder
+
+
+def measured(shape):
+    tokens = TOKENS[shape.name]
+    config = ftnb.Config(
+        model=save_weightless(shape, "model"),
+        data={"path": "rows.jsonl", "eval_size": 0, "cache_dir": "cache"},
+        train={"batch_size": 2, "steps": 2},
+        run={"output": "run", "report_time": 0},
+    )
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": letter * (tokens - 1)}) + "\n" for letter in "abcd"))
+    plan, run = ftnb.plan(config), ftnb.train(config)
+    cards, (start,) = [gpu for event in run.metrics("memory") for gpu in event["gpus"]], run.metrics("start")
+    peak, reserved = (max(card[key] for card in cards) / GIB for key in ("peak", "reserved"))
+    how = f"{start['quant']}, {start['precision']}, {start['path']} path, {start['recompute']} layers recomputed"
+    sizes = f"{plan.peak_gib:.2f} GiB planned, {peak:.2f} peak, {reserved:.2f} reserved"
+    return f"{shape.name}, {tokens} tokens ({how}): {sizes}"
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or TOKENS:
+        shape = Path(sys.argv[1], name).resolve()
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            print(measured(shape), flush=True)
