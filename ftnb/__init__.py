@@ -28,6 +28,8 @@ _HOMES = {
     "configure": "ui._form",
     "doctor": "api._inspect",
     "plan": "api._inspect",
+    "runs": "api._compare",
+    "sweep": "api._compare",
     "train": "api._train",
     "trl_trainer": "integrations._trl_trainer",
 }
@@ -36,6 +38,8 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from ftnb._errors import InputError as InputError
     from ftnb.models.wersa._config import WersaConfig as WersaConfig
+    from ftnb.api._compare import runs as runs
+    from ftnb.api._compare import sweep as sweep
     from ftnb.api._inspect import check as check
     from ftnb.api._inspect import doctor as doctor
     from ftnb.api._inspect import plan as plan

@@ -109,3 +109,28 @@ def tuned(tiny, sums, tmp_path_factory):
     return ftnb.train(
         model=model, data=data, lora={"r": 4}, train={"lr": 1e-2}, run={"output": folder / "run", "report_time": 0}
     )
+
+
+@pytest.fixture(scope="session")
+def tickets():
+    """Makes rows whose label shows in their text."""
+
+    def make(signs, count=12):
+        rows = ((sign * (2 + n % 5) + "." * (n // 5), f"is_{sign}") for n in range(count) for sign in signs)
+        return [{"text": text, "category": category} for text, category in rows]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def classifier(tiny, tickets, tmp_path_factory):
+    """A finished run that has learned three labels, at the default rate and length."""
+    import ftnb
+
+    folder = tmp_path_factory.mktemp("classifier")
+    data = {"path": tickets("abc", 40), "columns": {"prompt": "text", "response": "category"}, "eval_size": 24}
+    return ftnb.train(
+        model={"name": tiny, "precision": "fp32"},
+        data=data | {"cache_dir": folder / "cache"},
+        run={"output": folder / "run", "report_time": "1m"},
+    )

@@ -362,7 +362,7 @@ def test_patience_stops_and_the_best_step_is_the_result(config):
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
 def test_broken_weights_are_never_saved(config, objective):
     with pytest.raises(InputError, match=r"no longer finite. Nothing was saved"):
-        ftnb.train(config(objective, train={"lr": 1e37}, run={"save_every": 1}))
+        ftnb.train(config(objective, train={"weight_decay": 1e40}, run={"save_every": 1}))
     assert not list(Path("run").glob("checkpoints/*"))
 
 

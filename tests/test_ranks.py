@@ -80,7 +80,7 @@ def _add_cases(runs):
     runs.add("int8", "fsdp", {"model.quant": "8bit"})
     runs.add("other-data", "ddp", {}, last_rank={"data.limit": 17})
     runs.add("missing", "ddp", {}, last_rank={"data.path": "nowhere.jsonl"})
-    runs.add("diverged", "fsdp", FULL | {"train.lr": 1e37})
+    runs.add("diverged", "fsdp", FULL | {"train.weight_decay": 1e40})
     runs.add("limit", "fsdp", {"train.steps": 10_000, "run.time_limit": "3s"}, slow=0.05)
     runs.add("signal", "fsdp", {}, fault="terminate")
 

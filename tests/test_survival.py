@@ -302,7 +302,7 @@ def test_lasting_nan_stops_the_run_and_spares_the_good_weights(train, monkeypatc
 
 def test_weights_that_an_update_broke_are_never_saved(train):
     with pytest.raises(ftnb.InputError, match="Nothing was saved"):
-        train(method="full", **{"train.lr": 1e37, "run.save_every": 1, "train.warmup": 0})
+        train(method="full", **{"train.weight_decay": 1e40, "run.save_every": 1, "train.warmup": 0})
     assert not list(Path("run").glob("checkpoints/*"))
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/01_run.ipynb #f54287b2
+# %% ../../nbs/api/01_run.ipynb #0a367204
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -19,8 +19,9 @@ from ..run._results import step_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #760ae38c
+# %% ../../nbs/api/01_run.ipynb #1b8ee10a
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -96,6 +97,34 @@ class Run:
 
         return generate(self._folder, prompts, max_new_tokens, temperature, raw, say)
 
+    def predict(
+        self,
+        data: Any,
+        out: str | PathLike[str] | None = None,
+        *,
+        column: str | None = None,
+        max_new_tokens: int = 256,
+        overwrite: bool = False,
+    ) -> "DataFrame":
+        """The rows of `data` in order, each with a `prediction` and, if the run learned labels, a `confidence`.
+
+        `out` names a .csv, .xlsx, .jsonl or .parquet file to write too; then the same call carries on after a kill.
+        `column` holds the prompts, if that isn't clear.
+        """
+        from pandas import DataFrame
+
+        from ftnb.data._writers import cell_value
+        from ftnb.evaluation._predict import predicted
+
+        options: Any = {"column": column, "max_new_tokens": max_new_tokens, "overwrite": overwrite}
+        with predicted(self._folder, self._as_path(data), out, say, **options) as (columns, rows):
+            return DataFrame(([cell_value(row.get(name)) for name in columns] for row in rows()), columns=columns)
+
+    def _as_path(self, data: Any) -> Any:
+        from ftnb.launch._arguments import to_config
+
+        return to_config(None, {"data": {"path": data, "cache_dir": self.config.data.cache_dir}}).data.path
+
     def evaluate(
         self,
         data: Any = None,
@@ -111,10 +140,8 @@ class Run:
         number, whose mean is reported. `report` names a new HTML file to write.
         """
         from ftnb.evaluation._evaluate import evaluate
-        from ftnb.launch._arguments import to_config
 
-        given = {"data": {"path": data, "cache_dir": self._folder.config().data.cache_dir}}
-        path = None if data is None else to_config(None, given).data.path
+        path = None if data is None else self._as_path(data)
         return evaluate(
             self._folder, path, say, metric=metric, limit=limit, max_new_tokens=max_new_tokens, report=report
         )

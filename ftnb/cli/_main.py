@@ -16,8 +16,24 @@ import typer
 from .. import __version__
 from .._errors import InputError, printable
 
-# %% ../../nbs/cli/00_main.ipynb #72206a72
-_COMMANDS = ("train", "check", "plan", "status", "eval", "chat", "export", "push", "init", "pretrain", "doctor", "demo")
+# %% ../../nbs/cli/00_main.ipynb #3ef6ba5c
+_COMMANDS = (
+    "train",
+    "check",
+    "plan",
+    "status",
+    "eval",
+    "predict",
+    "runs",
+    "sweep",
+    "chat",
+    "export",
+    "push",
+    "init",
+    "pretrain",
+    "doctor",
+    "demo",
+)
 
 # %% ../../nbs/cli/00_main.ipynb #cac86bff
 def _show_version(asked: bool) -> None:
@@ -31,13 +47,13 @@ def _options(
 ) -> None:
     "Fine-tune language models. Start with: ftnb demo"
 
-# %% ../../nbs/cli/00_main.ipynb #7cefc9db
+# %% ../../nbs/cli/00_main.ipynb #848eba48
 def _app() -> typer.Typer:
     # Typer's own tracebacks would print local variables, and a token could be among them.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
     for name in _COMMANDS:
-        app.command()(getattr(import_module(f"ftnb.cli._{name}"), name))
+        app.command()(getattr(import_module(f"ftnb.cli._{'runs' if name == 'sweep' else name}"), name))
     return app
 
 # %% ../../nbs/cli/00_main.ipynb #0af61127

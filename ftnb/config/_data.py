@@ -67,7 +67,7 @@ def _length(value: object) -> object:
         raise ValueError("Use auto or a whole number from 2 up.")
     return value
 
-# %% ../../nbs/config/01_data.ipynb #e00af014
+# %% ../../nbs/config/01_data.ipynb #8db05221
 class DataSettings(Section):
     "The examples to learn from."
 
@@ -79,6 +79,11 @@ class DataSettings(Section):
         None, description="Rows to hold out: a fraction below 1, a count, or 0 for none. By default 5%, at most 200."
     )
     train_size: Count | None = Field(None, description="Train on this many rows, drawn by the seed; hold out the rest.")
+    replay: Whole | None = Field(
+        None,
+        description="When a run is trained further: how many of its rows to mix in, so that they aren't forgotten. "
+        "By default all that it kept, up to 500.",
+    )
     split_by: Literal["prompt", "row"] = Field(
         "prompt", description="prompt never scores a prompt that is trained on. row holds rows out regardless."
     )

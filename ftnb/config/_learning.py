@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Quant', 'Precision', 'Method', 'ModelSettings', 'LoraSettings', 'TrainSettings']
 
-# %% ../../nbs/config/02_learning.ipynb #8781bba3
+# %% ../../nbs/config/02_learning.ipynb #4fd18fac
 import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from ._values import Count, Location, Number, Section, ShareOrCount, Whole
+from ._values import Count, Duration, Location, Number, Section, ShareOrCount, Whole
 
 # %% ../../nbs/config/02_learning.ipynb #96d64cf8
 Quant = Literal["none", "8bit", "4bit"]
@@ -78,12 +78,19 @@ class LoraSettings(Section):
     rslora: bool = Field(False, description="Scale by alpha / sqrt(r) (rsLoRA), which suits high ranks.")
     bias: Literal["none", "all", "lora_only"] = Field("none", description="Which biases are trained as well.")
 
-# %% ../../nbs/config/02_learning.ipynb #5fa31c1d
+# %% ../../nbs/config/02_learning.ipynb #eb4580fe
 class TrainSettings(Section):
     "The optimiser and the length of the run."
 
-    epochs: Number | None = Field(None, gt=0, description="Passes over the data. 1 unless steps is set.")
+    epochs: Number | None = Field(
+        None,
+        gt=0,
+        description="Passes over the data. By default chosen from the data for sft, and otherwise 1.",
+    )
     steps: Count | None = Field(None, description="Optimiser steps. With epochs too, the smaller wins.")
+    budget: Duration | None = Field(
+        None, description="The time that you have, such as 2h. The run takes no more steps than it can finish in that."
+    )
     batch_size: Count = Field(8, description="Rows in each step, over all devices.")
     batch_unit: Literal["rows", "sequences"] = Field(
         "rows", description="What batch_size counts, where a template makes several sequences of one chat."
@@ -92,7 +99,7 @@ class TrainSettings(Section):
     lr: Number | None = Field(
         None,
         gt=0,
-        description="The peak learning rate. By default 2e-4 for sft with lora, 6e-4 for scratch, else 2e-5.",
+        description="The peak learning rate. By default chosen from the model for sft, 6e-4 for scratch, else 2e-5.",
     )
     schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = Field(
         "cosine", description="The rate after warm-up. wsd holds it, then decays over the last fifth."

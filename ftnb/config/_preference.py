@@ -37,12 +37,13 @@ def _reward_names(value: object) -> list[str]:
             names[at] = name_of(reward, called=f"{names[at].partition('#')[0]}<{at + 1}>")
     return names
 
-# %% ../../nbs/config/04_preference.ipynb #779a7f71
+# %% ../../nbs/config/04_preference.ipynb #0054f099
 class PreferenceSettings(Section):
     "For the objectives dpo, kto and grpo."
 
     start_from: Location | None = Field(
-        None, description="An earlier run's folder, adapter or checkpoint. It is trained on, and is the reference."
+        None,
+        description="A run or adapter to train further, and the reference. Naming one as the model sets this.",
     )
     beta: Number | None = Field(
         None, description="How closely the model is held to the reference. 0.1 for dpo and kto, 0 for grpo."
@@ -62,9 +63,10 @@ class PreferenceSettings(Section):
     max_new_tokens: Count = Field(256, description="grpo: the most tokens in a sampled answer.")
     temperature: Number = Field(1.0, gt=0, description="grpo: the temperature of sampling.")
 
-# %% ../../nbs/config/04_preference.ipynb #a8245eae
+# %% ../../nbs/config/04_preference.ipynb #215036cf
 _ONLY_FOR = {
-    **dict.fromkeys(["start_from", "beta"], ("dpo", "kto", "grpo")),
+    "start_from": ("sft", "dpo", "kto", "grpo"),
+    "beta": ("dpo", "kto", "grpo"),
     "loss": ("dpo",),
     **dict.fromkeys(["good_weight", "bad_weight"], ("kto",)),
     **dict.fromkeys(["rewards", "reward_weights", "generations", "max_new_tokens", "temperature"], ("grpo",)),

@@ -56,11 +56,11 @@ def trie_size(sequences: Sequence[Example]) -> int:
     ordered = [example.ids for example in sorted(sequences, key=trie_order)]
     return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
 
-# %% ../../nbs/data/00_groups.ipynb #d8baeb06
+# %% ../../nbs/data/00_groups.ipynb #bb96b76c
 class CacheEntry(NamedTuple):
     group: Group
     row: int  # its place in the file
-    prompts: Sequence[bytes] = ()  # what came before its first learned answer, and before its last
+    prompts: Sequence[bytes | int] = ()  # what came before its first learned answer and its last, or their hashes
 
 # %% ../../nbs/data/00_groups.ipynb #070bfe2b
 _SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("digest", "<u8")])
@@ -68,9 +68,9 @@ _GROUP = np.dtype(
     [(name, "<i8") for name in ("first", "count", "row", "trie", "note_start", "note_length")] + [("prompts", "<u8", 2)]
 )
 
-# %% ../../nbs/data/00_groups.ipynb #39911184
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+# %% ../../nbs/data/00_groups.ipynb #fa117bb3
+def _hash(content: bytes | int) -> int:
+    return content if isinstance(content, int) else int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 # %% ../../nbs/data/00_groups.ipynb #007a45fb
 def write_groups(folder: Path, entries: Iterable[CacheEntry]) -> None:

@@ -54,10 +54,10 @@ def _code() -> str:
     files = sorted(Path(ftnb.data.__path__[0]).rglob("*.py"))
     return digest([transformers.__version__, *(file.read_text("utf-8") for file in files)])
 
-# %% ../../nbs/data/05_prepare.ipynb #0c96f8a6
+# %% ../../nbs/data/05_prepare.ipynb #84e43aec
 def _key(sources: list[Source], data: DataSettings, encoding: Encoding, max_length: int) -> str:
     elsewhere = {"path", "eval_path", "eval_size", "eval_split", "shuffle", "cache_dir", "max_bad", "template"}
-    elsewhere |= {"train_size", "split_by", "show"}
+    elsewhere |= {"replay", "train_size", "split_by", "show"}
     formatter, tokenizer = encoding.formatter, encoding.formatter.tokenizer
     limits = max_length, encoding.vocabulary, formatter._new_token_ids
     files = [(source.identity(data), suffix(source.location)) for source in sources]
@@ -89,7 +89,7 @@ def _tokens(sources: list[Source], data: DataSettings, encoding: Encoding, max_l
     folder = cached(cache_root(data) / "tokens" / key, build)
     return Groups(folder), RowCounts(**json.loads((folder / "counts.json").read_bytes()))
 
-# %% ../../nbs/data/05_prepare.ipynb #5c824870
+# %% ../../nbs/data/05_prepare.ipynb #f5271fb4
 @dataclass(frozen=True)
 class PreparedData:
     "The data of a run. `fingerprint` changes exactly when the tokens, the labels or their order do."
@@ -102,6 +102,7 @@ class PreparedData:
     data: DataSettings = field(repr=False)
     max_length: int  # `data.max_length`, with `auto` resolved
     added_tokens: list[int]  # those of the tokenizer's that occur, and aren't white space
+    from_file: Groups | None = None  # `train` without an earlier run's rows, if it has any
 
     @property
     def formatter(self) -> ChatFormatter:
@@ -118,7 +119,7 @@ class PreparedData:
 
     def rows_of(self, groups: Groups) -> Iterator[tuple[int, Row]]:
         "The rows that `train` or `held_out` came from, read again, each with its number."
-        wanted, apart = set(groups.rows.tolist()), groups.folder != self.train.folder
+        wanted, apart = set(groups.rows.tolist()), groups.folder != (self.from_file or self.train).folder
         rows = (
             read_rows(self.data, held_out=apart, prompts_suffice=not self.encoding.objective.needs_answers)
             if wanted

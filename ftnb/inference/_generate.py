@@ -67,7 +67,7 @@ def _require_sensible(model: Model, rows: Sequence[list[int]], max_new_tokens: i
         if len(row) >= (room := positions(model.config.get_text_config())):
             raise InputError(f"{which} has {len(row):,} tokens, and the model reads {room:,} at most. Shorten it.")
 
-# %% ../../nbs/inference/00_generate.ipynb #11cd4bb7
+# %% ../../nbs/inference/00_generate.ipynb #844d7409
 def replies(
     model: Model,
     rows: Sequence[list[int]],
@@ -77,8 +77,9 @@ def replies(
     temperature: float = 0,
     seconds: float = math.inf,
     streamer: TextStreamer | None = None,
+    done: Callable[[int], object] = lambda count: None,
 ) -> list[Reply]:
-    "The model's reply to each row of token ids, within about `seconds` in all."
+    "The model's reply to each row of token ids, within about `seconds` in all. `done` hears of each batch's size."
     _require_sensible(model, rows, max_new_tokens, temperature)
     sampling = {"do_sample": True, "temperature": float(temperature), "top_k": 0, "top_p": 1.0} if temperature else {}
     found, waiting = [Reply([], "time")] * len(rows), sorted(range(len(rows)), key=lambda at: len(rows[at]))
@@ -96,6 +97,7 @@ def replies(
             for at, reply in zip(chosen, _batch(model, [rows[at] for at in chosen], stops, settings), strict=True):
                 found[at] = reply
             del waiting[: len(chosen)]
+            done(len(chosen))
             continue
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -20,7 +20,7 @@ def _wrapped(settings: Mapping[str, Any]) -> dict[str, Any]:
     # A DatasetDict is a dict, and would be taken for a section of settings.
     return {key: {"path": value} if key == "data" and in_memory(value) else value for key, value in settings.items()}
 
-# %% ../../nbs/launch/00_arguments.ipynb #4e4575d5
+# %% ../../nbs/launch/00_arguments.ipynb #7856ef30
 def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, settings: dict[str, Any]) -> Config:
     "`config` with `settings` laid over it, and with any data in memory stored in the cache."
     changes = _wrapped(settings)
@@ -35,5 +35,5 @@ def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, s
     sources = {key: data[key] for key in ("path", "eval_path") if in_memory(data.get(key))}
     if data:
         changes["data"] = {key: value for key, value in data.items() if key not in sources}
-    config = with_starting_settings((config or Config()).replace(**changes))
-    return config.replace(data=store_rows(config.data, sources)) if sources else config
+    config = (config or Config()).replace(**changes)
+    return with_starting_settings(config.replace(data=store_rows(config.data, sources)) if sources else config)

@@ -5,36 +5,76 @@
 # %% auto #0
 __all__ = ['StartingAdapter', 'starting_adapter', 'with_starting_settings']
 
-# %% ../../nbs/launch/01_start_from.ipynb #29b8d8d9
-from dataclasses import dataclass, replace
+# %% ../../nbs/launch/01_start_from.ipynb #739cf5e5
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from .._errors import InputError
 from ..config._config import Config
+from ..data.shapes._rows import read_rows
 from ..run._folder import RunFolder, open_run
-from ..run._record import RunRecord
 from ..run._sealed import SEAL, read_seal, sha256_of
 
 # %% ../../nbs/launch/01_start_from.ipynb #2d8751d4
 _WEIGHTS = "adapter_model.safetensors"
 
-# %% ../../nbs/launch/01_start_from.ipynb #b6e9bb15
+# %% ../../nbs/launch/01_start_from.ipynb #9bd32cd9
 @dataclass(frozen=True)
 class StartingAdapter:
-    "An adapter, with the record of the run that made it."
+    "An adapter, with the settings that made it, and what its base is known by if it is a run's."
 
     adapter: Path
-    record: RunRecord
+    config: Config
+    weights: str | None = None
 
     def fingerprint(self) -> str:
         "A hash of the adapter's weights, which must be those that were saved."
         found = sha256_of(self.adapter / _WEIGHTS)
-        if found not in ((read_seal(self.adapter) or {}).get("files", {}).get(_WEIGHTS) or {}).values():
+        if (
+            self.weights
+            and found not in ((read_seal(self.adapter) or {}).get("files", {}).get(_WEIGHTS) or {}).values()
+        ):
             raise InputError(f"{self.adapter / _WEIGHTS} is damaged. Copy it again, or start from a checkpoint.")
         return found
 
-# %% ../../nbs/launch/01_start_from.ipynb #34b8d67b
+# %% ../../nbs/launch/01_start_from.ipynb #2183e630
+_BEYOND_FTNB = ("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens", "use_qalora")
+
+# %% ../../nbs/launch/01_start_from.ipynb #a487d412
+def _peft_settings(place: Path) -> Config:
+    merge = "Merge it into its base with peft, and name that as the model."
+    try:
+        saved = json.loads((place / "adapter_config.json").read_bytes())
+        with safe_open(place / _WEIGHTS, "np") as file:
+            names = list(file.keys())
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"Can't read the adapter in {place}: {error}. It needs {_WEIGHTS} and its config.") from None
+    # From the list of layers on, so that a text model's adapter also fits the multimodal model around it.
+    layers = {
+        re.sub(r"^.*?\.(?=\w+\.\d+\.)|^base_model\.model\.|\.lora_.*", "", key) for key in names if ".lora_" in key
+    }
+    if saved.get("peft_type") != "LORA":
+        raise InputError(f"{place} holds a {saved.get('peft_type')} adapter, and ftnb trains LoRA. {merge}")
+    patterns = [*(saved.get("rank_pattern") or ()), *(saved.get("alpha_pattern") or ())]
+    if odd := [key for key in _BEYOND_FTNB if saved.get(key)] + ["rank_pattern"] * any(
+        "experts" not in key for key in patterns
+    ):
+        raise InputError(f"The adapter in {place} uses {odd[0]}, which ftnb can't train further. {merge}")
+    lora = {"r": saved["r"], "alpha": saved["lora_alpha"], "bias": saved.get("bias")}
+    lora |= {"dora": saved.get("use_dora"), "rslora": saved.get("use_rslora")}
+    lora["targets"] = "all-linear" if saved.get("target_parameters") else sorted(layers)
+    lora["expert_r"] = min((saved.get("rank_pattern") or {}).values(), default=None)
+    model = {"name": saved.get("base_model_name_or_path"), "revision": saved.get("revision")}
+    return Config(model=model, lora=lora)
+
+# %% ../../nbs/launch/01_start_from.ipynb #e255798a
 def starting_adapter(config: Config) -> StartingAdapter | None:
     "What `preference.start_from` names, if it is set."
     if config.preference.start_from is None:
@@ -42,9 +82,9 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
     place = Path(config.preference.start_from).expanduser().absolute()
     run = open_run(place) if place.exists() else RunFolder(place)
     if (record := run.record()) is None:
-        problem = (
-            "is not a run of ftnb's, nor an adapter or a checkpoint in one" if place.exists() else "does not exist"
-        )
+        if (place / "adapter_config.json").exists():
+            return StartingAdapter(place, _peft_settings(place))
+        problem = "is neither a run of ftnb's nor an adapter" if place.exists() else "does not exist"
         raise InputError(f"{place} {problem}. Set preference.start_from to the folder of an earlier run.")
     saved = place if (place / SEAL).exists() else run.chosen or run.result()
     if saved is None:
@@ -53,7 +93,7 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
         raise InputError(f"{saved} is a whole model, not an adapter. Set model.name={saved}, without start_from.")
     if not (saved / _WEIGHTS).is_file():
         raise InputError(f"{saved} has lost {_WEIGHTS}. Copy it again, or start from a checkpoint.")
-    return StartingAdapter(saved, replace(record, config=run.config()))
+    return StartingAdapter(saved, run.config(), record.weights or record.config.model.name)
 
 # %% ../../nbs/launch/01_start_from.ipynb #8c2fe1e2
 _FIXED = ("lora.r", "lora.expert_r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora", "lora.bias")
@@ -62,16 +102,40 @@ _INHERITED = (
     *("data.template", "data.role_templates", "data.system", "data.system_marker"),
 )
 
-# %% ../../nbs/launch/01_start_from.ipynb #3a01bf1e
+# %% ../../nbs/launch/01_start_from.ipynb #239aa0b1
+def _with_base_as_model(config: Config) -> Config:
+    place = Path(config.model.name or "").expanduser().absolute()
+    if not config.model.name or not os.path.isdir(place) or (place / "config.json").exists():  # noqa: PTH112
+        return config
+    if not ((run := open_run(place)).exists or (place / "adapter_config.json").exists()):
+        return config
+    if run.exists and run.config().method != "lora":
+        if (whole := run.result()) is None:
+            raise InputError(f"The run in {place} isn't finished. Finish it, or name one of its checkpoints/step-N.")
+        return config.replace(model={"name": whole})
+    if config.preference.start_from:
+        raise InputError("Both model.name and preference.start_from name an adapter to train further. Remove one.")
+    return config.replace(model={"name": None}, preference={"start_from": place})
+
+# %% ../../nbs/launch/01_start_from.ipynb #30937cbd
+def _with_columns(config: Config, then: Config) -> Config:
+    if config.objective == then.objective == "sft" and config.data.columns == Config().data.columns:
+        with suppress(InputError):
+            same = config.replace(data={"columns": then.data.columns})
+            next(read_rows(same.data), None)
+            return same
+    return config
+
+# %% ../../nbs/launch/01_start_from.ipynb #0d22af93
 def with_starting_settings(config: Config) -> Config:
     "`config`, with the settings that it leaves at their defaults taken from the run that it starts from."
-    if (earlier := starting_adapter(config)) is None:
+    if (earlier := starting_adapter(config := _with_base_as_model(config))) is None:
         return config
-    then, usual, changes = earlier.record.config, Config(), {}
+    then, usual, changes = earlier.config, Config(), {}
     if config.method != "lora":
         raise InputError(
             f"method={config.method} can't train the adapter in {earlier.adapter} further. "
-            "Export it with `ftnb export --to merged`, and set model.name to that in place of preference.start_from."
+            "Export it with `ftnb export --to merged`, and name that as the model."
         )
     for key in (*_FIXED, *_INHERITED):
         old, new, default = (attrgetter(key)(one) for one in (then, config, usual))
@@ -81,4 +145,4 @@ def with_starting_settings(config: Config) -> Config:
             changes[key] = old.model_dump() if key == "data.role_templates" else old
     if config.model.name in (None, then.model.name) and then.model.revision and not config.model.revision:
         changes["model.revision"] = then.model.revision
-    return config.replace(**changes)
+    return _with_columns(config.replace(**changes), then)

@@ -18,7 +18,7 @@ _RULES = {
 }
 _DEFAULTS = _RULES | {"max_length": 2048, "too_long": "truncate"}
 
-# %% ../../nbs/run/13_format_1.ipynb #33a3c71a
+# %% ../../nbs/run/13_format_1.ipynb #ac1d65e1
 def converted(record: dict[str, Any]) -> dict[str, Any]:
     "The contents of an `ftnb-run.json` of format 1, in format 2."
     base, _, adapter = (record.get("weights") or "").partition("+")
@@ -27,6 +27,8 @@ def converted(record: dict[str, Any]) -> dict[str, Any]:
     whole_rank = {"expert_r": config["lora"]["r"]} if config["method"] == "lora" else {}
     then = {"data": _RULES, "train": counting, "model": {"quant_experts": False}, "lora": whole_rank}
     kept = {f"{name}.{key}": value for name, own in (then | {"data": _DEFAULTS}).items() for key, value in own.items()}
+    if config["train"].get("lr") == (rate := {"lora": 2e-4, "full": 2e-5, "scratch": 6e-4}[config["method"]]):
+        kept["train.lr"] = rate
     return record | {
         "config": config | {name: config[name] | own for name, own in then.items()},
         "weights": f"sampled:{base}" if re.fullmatch("[0-9a-f]{64}", base) else None,

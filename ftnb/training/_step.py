@@ -55,7 +55,7 @@ def measure(policy: ModelPolicy, objective: Objective, groups: Sequence[Group], 
     batch = objective.prepare(groups, policy, replace(state, evaluating=True))
     return _outcome(batch, policy.measure(objective, batch.groups) if batch.has_loss else [])
 
-# %% ../../nbs/training/03_step.ipynb #1c7ba84f
+# %% ../../nbs/training/03_step.ipynb #225a7656
 class TrainStep:
     "A model with its objective and its optimiser."
 
@@ -79,6 +79,11 @@ class TrainStep:
             self._update(outcome.grad_norm, rate)
         self.policy.zero_grad()
         return outcome
+
+    def rehearse(self, groups: Sequence[Group], state: StepState) -> None:
+        "Does a step's work, and learns nothing."
+        self._gradients(self.objective.prepare(groups, self.policy, state), state)
+        self.policy.zero_grad()
 
     @property
     def _scale(self) -> float:

@@ -101,3 +101,14 @@ def test_grpo_in_fp16_raises_a_reward(settings):
     )
     rewards = [step["reward"] for step in trained(file).metrics()]
     assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
+
+
+def test_a_sweep_trains_a_run_on_each_card(settings, cli, mock):
+    if not mock and torch.cuda.device_count() < 2:
+        pytest.skip("this takes two cards")
+    rows = [{"prompt": f"{n}+1?", "response": str(n + 1)} for n in range(12)]
+    done = cli("sweep", settings(rows, fit={"devices": "auto"}), "train.lr=1e-5,1e-3,1e-2", "--json", MOCK_T4_COUNT="2")
+    table = json.loads(done.stdout)
+    assert [(row["status"], row["train.lr"]) for row in table] == [("finished", rate) for rate in (1e-2, 1e-3, 1e-5)]
+    assert "on GPU 0" in done.stderr and "on GPU 1" in done.stderr
+    assert {ftnb.Run(row["path"]).metrics("start")[0]["devices"] for row in table} == {1}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_csv', 'read_workbook']
 
-# %% ../../../nbs/data/readers/04_tables.ipynb #c7bccf16
+# %% ../../../nbs/data/readers/04_tables.ipynb #f705e976
 import csv
 import datetime
 import io
@@ -21,7 +21,7 @@ from typing import Any, TextIO
 
 from ..._errors import InputError, Notify, did_you_mean
 from ...config._data import DataSettings
-from ._records import MAX_CHARACTERS, CellError, Record, RowError
+from ._records import MAX_CHARACTERS, CellError, Record, RowError, TypedCell
 from ._text import lines, open_bytes
 from ..shapes._columns import recognised
 
@@ -55,7 +55,7 @@ def _names(cells: list[str], path: Path, data: DataSettings) -> list[str]:
             raise InputError(f"{path} has {count} columns called {name!r}. Rename all but one.")
     return names
 
-# %% ../../../nbs/data/readers/04_tables.ipynb #b0bcc499
+# %% ../../../nbs/data/readers/04_tables.ipynb #1707fbf2
 def _table(rows: Iterable[_Line], unit: str, path: Path, data: DataSettings, notify: Notify) -> Iterator[Record]:
     rows = (row for row in rows if isinstance(row[1], RowError) or _filled(row[1]) not in ([], ["```"]))
     head = list(islice(rows, _HEAD))
@@ -74,8 +74,8 @@ def _table(rows: Iterable[_Line], unit: str, path: Path, data: DataSettings, not
             fix = f"It has {len(cells)} for {len(names)} columns. Put quotes around a cell that holds the separator."
             yield Record(f"{unit} {number}", RowError("more cells than columns", fix))
         elif [cell.strip("\ufeff ") for cell in cells[: len(names)]] != names:  # joined files repeat their header
-            found = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
-            yield Record(f"{unit} {number}", {name: cell for name, cell in found.items() if name})
+            found = dict(written := list(zip(names, chain(cells, [""] * len(names)), strict=False)))
+            yield Record(f"{unit} {number}", {name: cell for name, cell in found.items() if name}, written=written)
 
 # %% ../../../nbs/data/readers/04_tables.ipynb #43005369
 def _split(text: Iterable[str], dialect: dict[str, Any], path: Path | None = None) -> Iterator[_Line]:
@@ -149,10 +149,18 @@ def _shown(cell: Any) -> str:
         return text.removesuffix(":00") if text.count(":") == 2 and "s" not in cell.number_format else text
     return "" if value is None else re.sub(r"(_x000D_|\r)\n?", "\n", str(value))
 
-# %% ../../../nbs/data/readers/04_tables.ipynb #cd93a9b3
+# %% ../../../nbs/data/readers/04_tables.ipynb #7deb3b0a
+def _with_value(cell: Any) -> str:
+    if cell.value is None or isinstance(cell.value, str):
+        return _shown(cell)
+    typed = TypedCell(_shown(cell))
+    typed.value, typed.number_format = cell.value, cell.number_format
+    return typed
+
+# %% ../../../nbs/data/readers/04_tables.ipynb #63e52a76
 def _cells(sheet: Any) -> Iterator[_Line]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
-    return ((number, [_shown(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), 1))
+    return ((number, [_with_value(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), 1))
 
 # %% ../../../nbs/data/readers/04_tables.ipynb #850c860d
 def _sheet(book: Any, path: Path, data: DataSettings, notify: Notify) -> Any:

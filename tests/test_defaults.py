@@ -1,0 +1,103 @@
+"""The rate, the length and the time budget are chosen once, and a run keeps them."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+import ftnb
+from ftnb.training._step import TrainStep
+
+
+@pytest.fixture
+def train(tiny, sums):
+    def run(**changes):
+        settings = {"model": {"name": tiny, "precision": "fp32"}, "data": {"path": sums, "eval_size": 0}}
+        return ftnb.train(ftnb.Config(**settings, run={"report_time": 0}).replace(**changes))
+
+    return run
+
+
+def test_they_are_chosen_from_the_data_and_the_model_and_said(train, tiny, sums, capsys):
+    long = train()
+    assert (long.config.train.epochs, long.config.train.lr, len(long.metrics())) == (3, 1e-3, 9)
+    assert "ftnb chose train.epochs=3 (9 steps: more passes" in capsys.readouterr().out
+    assert ftnb.plan(model=tiny, data={"path": sums, "eval_size": 0}).steps == 9
+    assert train(method="full").config.train.lr == 1e-4
+    assert train(**{"data.path": str(short_rows())}).config.train.epochs == 10
+
+
+def short_rows():
+    Path("short.csv").write_text("prompt,response\n" + "".join(f"{n},{n % 2}\n" for n in range(8)))
+    return Path("short.csv")
+
+
+def test_a_run_keeps_them_when_the_rule_changes(train, monkeypatch):
+    paused = train(**{"run.time_limit": "0.001s"})
+    monkeypatch.setattr("ftnb.launch._defaults.rate_for", lambda *_: 1e-5)
+    monkeypatch.setattr("ftnb.launch._defaults.epochs_for", lambda *_: 1)
+    run = train()
+    assert (run.path, run.config.train.lr, len(run.metrics())) == (paused.path, 1e-3, 9)
+
+
+def test_any_rate_that_is_asked_for_is_another_run(train):
+    assert len({train(train=asked).path for asked in ({}, {"lr": 2e-4}, {"lr": 3e-4})}) == 3
+    assert train(train={"lr": 1e-3}).path == train().path
+
+
+@pytest.mark.parametrize(("longer", "steps"), [({"steps": 11}, 11), ({"epochs": 4}, 12)])
+def test_either_setting_extends_a_run_whose_length_was_chosen(train, longer, steps):
+    first = train()
+    for _ in range(2):
+        run = train(train=longer)
+        assert (run.path, len(run.metrics())) == (first.path, steps)
+
+
+def test_a_slip_in_the_rate_is_refused(train, tiny):
+    with pytest.raises(ftnb.InputError, match="Did you mean 2e-4"):
+        train(train={"lr": 2e4})
+    with pytest.raises(ftnb.InputError, match="Did you mean"):
+        ftnb.plan(model=tiny, train={"lr": 5})
+    assert not Path("runs").exists()
+
+
+@pytest.fixture
+def minute_steps(monkeypatch):
+    """By the clock that ftnb reads, each step takes a minute. Gives the minutes that have passed."""
+    minutes, real = [0], time.monotonic
+
+    def slow(method):
+        def timed(*arguments):
+            minutes[0] += 1
+            return method(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(time, "monotonic", lambda: real() + 60 * minutes[0])
+    for name in ("__call__", "rehearse"):
+        monkeypatch.setattr(TrainStep, name, slow(getattr(TrainStep, name)))
+    return minutes
+
+
+def test_a_budget_gives_a_finished_run_with_its_whole_schedule(train, minute_steps):
+    settings = {"train": {"budget": "30m", "epochs": 50}, "run.save_every": 0}
+    run = train(**settings)
+    steps = run.metrics()
+    assert run.status == "finished" and 20 < minute_steps[0] <= 30
+    assert len(steps) == run.config.train.steps and steps[-1]["lr"] < 0.02 * run.config.train.lr
+    told = train(train={"steps": len(steps)}, **{"run.output": "told", "run.save_every": 0})
+    assert [step["loss"] for step in told.metrics()] == [step["loss"] for step in steps]
+    assert (train(**settings).path, len(run.metrics())) == (run.path, len(steps))
+
+
+def test_a_budgets_steps_are_settled_once(train, minute_steps):
+    settings = {"train": {"budget": "20m", "epochs": 50}, "run.save_every": 0}
+    planned = train(**settings, **{"run.time_limit": "1s"}).config.train.steps
+    before, run = minute_steps[0], train(**settings)
+    assert (len(run.metrics()), minute_steps[0] - before) == (planned, planned - 1)
+
+
+def test_a_budget_never_lengthens_a_run_and_may_be_too_small(train, minute_steps):
+    assert len(train(train={"budget": "10h"}).metrics()) == 9
+    with pytest.raises(ftnb.InputError, match="leaves no time for a step"):
+        train(train={"budget": "2m"})
