@@ -31,6 +31,7 @@ website:
           - docs/notebook.md
           - docs/training.md
           - docs/models.md
+          - docs/tuning.md
           - docs/data.md
           - docs/config.md
           - docs/hardware.md

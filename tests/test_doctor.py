@@ -123,7 +123,7 @@ def test_verify_compares_two_ranks_with_one(tmp_path):
 
 
 def test_verify_catches_a_kernel_that_is_slightly_wrong(tmp_path, monkeypatch):
-    right = _layers._frozen_weight
-    monkeypatch.setattr(_layers, "_frozen_weight", lambda *arguments: right(*arguments) * 1.001)
+    right = _layers.dense_weight
+    monkeypatch.setattr(_layers, "dense_weight", lambda *arguments: right(*arguments) * 1.001)
     check = dict(_selftest._checks(Hardware(), tmp_path, ranks=False))["Gradients fp32 lora"]
     assert _selftest._finding("", check).status == "fault"

@@ -18,6 +18,8 @@ from stock import assert_same_step, examples_of, our_step, spec_of, stirred, sto
 from transformers import (
     AutoTokenizer,
     FineGrainedFP8Config,
+    Llama4Config,
+    Llama4ForConditionalGeneration,
     LlamaForCausalLM,
     LlavaConfig,
     LlavaForConditionalGeneration,
@@ -28,8 +30,10 @@ import ftnb
 from ftnb.evaluation._held_out import own_held_out
 from ftnb.hardware._machine import detect
 from ftnb.launch._measurements import random_examples, real_peak
-from ftnb.models._load import load_model, save_model
-from ftnb.models._tiny import tiny_model
+from ftnb.models._load import load_model, quantisation, save_model
+from ftnb.models._spec import meta_model
+from ftnb.models._tiny import tiny_model, tiny_tokenizer
+from ftnb.models._towers import in_whole_model
 from ftnb.planner._memory import Estimator
 from ftnb.planner._worst_case import WorstCaseBatch
 from ftnb.run._folder import RunFolder
@@ -300,3 +304,52 @@ def test_grpo_is_planned_and_trains_in_4_bits(family, config):
     settings = config("grpo", model=model, train={"steps": 2})
     assert ftnb.plan(settings).fits
     assert all(np.isfinite(step["loss"]) for step in ftnb.train(settings).metrics())
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mistral3", "gemma3n"])
+def test_a_base_stored_in_4_bits_and_bf16_trains_in_fp16(family, sums, device):
+    whole = save_published("whole", published_model(family))
+    settings = quantisation(own := spec(whole, quant="4bit", precision="bf16"), meta_model(own))
+    packed = published_class(whole).from_pretrained(whole, dtype=torch.bfloat16, quantization_config=settings)
+    run = train(save_published("base", packed), sums, "run", {"quant": "auto", "precision": "fp16"})
+    loss = held_out_loss(stock_model(run.export(dtype="f32", check=False), device), run)
+    assert run.metrics("start")[0]["path"] == "tuned" and loss == pytest.approx(run.metrics("eval")[-1]["loss"], 5e-3)
+
+
+def test_trl_saves_a_whole_multimodal_model_with_its_towers(sums, device):
+    base = save_published("base", published_model("gemma3"))
+    ftnb.trl_trainer(model=base, method="full", data=sums).save_model("saved")
+    tower, stored = (stock_model(folder, device).model.vision_tower.state_dict() for folder in ("saved", base))
+    torch.testing.assert_close(tower, stored)
+
+
+def test_a_router_that_is_a_linear_layer_is_left_to_itself_in_scaled_fp16(sums):
+    base = save_published("base", overflowing(tiny_model("phimoe", num_local_experts=2)))
+    assert train(base, sums, "run", {"precision": "fp16"}).config.model.precision == "fp16"
+
+
+def test_new_tokens_reach_gemma_4s_export_and_are_refused_by_3n(sums, device):
+    def with_chatml(family):
+        base, vocabulary = save_published(family, published_model(family)), tiny_tokenizer().get_vocab()
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            Path(base, name).write_text(Path(base, name).read_text().replace("<|im_", "<|own_"))
+        (tokenizer := AutoTokenizer.from_pretrained(base)).add_tokens([f"<{n}>" for n in range(272 - len(vocabulary))])
+        tokenizer.save_pretrained(base)
+        return train(base, sums, f"{family}-run", **{"data.template": "chatml"})
+
+    run = with_chatml("gemma4")
+    merged = stock_model(run.export(dtype="f32"), device)
+    assert merged.config.text_config.vocab_size > 272
+    assert held_out_loss(merged, run) == pytest.approx(run.metrics("eval")[-1]["loss"], 1e-4)
+    with pytest.raises(ftnb.InputError, match="can't be given new tokens"):
+        with_chatml("gemma3n")
+
+
+def test_a_text_models_names_are_found_in_llama_4_and_qwen3_5(sums):
+    with torch.device("meta"):
+        llama4 = Llama4ForConditionalGeneration(Llama4Config(text_config=tiny_model("llama4_text").config.to_dict()))
+    names = ["model.layers.0.self_attn.q_proj.weight", "model.embed_tokens.weight", "lm_head.weight"]
+    assert {in_whole_model(llama4, name) for name in names} <= llama4.state_dict().keys()
+    base = save_published("base", published_model("qwen3_5"))
+    run = train(base, sums, "run", lora={"targets": ["model.layers.1.self_attn.q_proj"], "r": 1})
+    assert run.metrics("start")[0]["trainable_parameters"] == 64 + 128

@@ -76,7 +76,7 @@ def test_a_row_is_cut_only_where_nothing_is_learned(tiny):
 def test_the_length_follows_the_card(roomy):
     rows = [*pairs(19), {"prompt": "Sing.", "response": "la" * 15_000}]
     wide = {"name": roomy, "overrides": {"hidden_size": 1024, "intermediate_size": 4096}}
-    assert not ftnb.plan(model=wide, data=rows, gpu="t4").notes
+    assert "max_length" not in " ".join(ftnb.plan(model=wide, data=rows, gpu="t4").notes)
     small = ftnb.plan(model=wide, data=rows, gpu=1.2)
     assert small.fits and "so data.max_length is set to that" in small.notes[0]
     assert not ftnb.plan(model=wide, data=rows[-2:], gpu=1.2).fits

@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 import ftnb
 from ftnb import InputError
 from ftnb.cli._main import _app
-from ftnb.export import _merge, _tensors, _verify
+from ftnb.export import _merge, _verify
+from ftnb.models import _stored
 from ftnb.models._tiny import save_tiny
 
 
@@ -124,14 +125,14 @@ def test_a_full_disk_leaves_the_earlier_export_whole(to, run, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10**9, free=10**5))
         with pytest.raises(InputError, match="This export needs"):
             run.export(to, "out/it", overwrite=True)
-    real = _tensors._from_safetensors
+    real = _stored._from_safetensors
 
     def filling(path, name):
         if "layers.1" in name:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(path, name)
 
-    monkeypatch.setattr(_tensors, "_from_safetensors", filling)
+    monkeypatch.setattr(_stored, "_from_safetensors", filling)
     with pytest.raises(InputError, match="The disk filled up, and the export was removed"):
         run.export(to, "out/it", overwrite=True)
     assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before

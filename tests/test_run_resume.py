@@ -310,7 +310,7 @@ def test_the_default_folder_follows_what_is_learned():
     root = Path("runs")
     launch(first := default_output(CONFIG, SIX, root))
     assert first.name.startswith("tiny-chats-")
-    same = [{"data": "x/renamed.csv"}, {"train": {"lr": 2e-4, "epochs": 3}}, {"fit": {"devices": 2}}]
+    same = [{"data": "x/renamed.csv"}, {"train": {"epochs": 3}}, {"fit": {"devices": 2}}]
     assert {default_output(CONFIG.replace(**change), replace(SIX, steps=18), root) for change in same} == {first}
     changes = [{"train": {"seed": 1}}, {"method": "full"}, {"model": {"quant": "4bit"}}, {"model": "else/tiny"}]
     others = [default_output(CONFIG.replace(**change), SIX, root) for change in changes]

@@ -24,7 +24,9 @@ SHORT = {"train.batch_size": 4, "train.steps": 8, "train.lr": 3e-3, "data.eval_s
 
 
 def test_the_command_line_fills_the_run_folder(cli, tiny, sums):
-    Path("run.yaml").write_text(f"model: {{name: {tiny}}}\ndata: {{path: {sums}, eval_size: 4}}\ntrain: {{lr: 2e-4}}")
+    Path("run.yaml").write_text(
+        f"model: {{name: {tiny}}}\ndata: {{path: {sums}, eval_size: 4}}\ntrain: {{lr: 2e-4, epochs: 1}}"
+    )
     done = cli("train", "run.yaml", "train.batch_size=8", "run.output=out", "model.quant=4bit")
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
@@ -228,7 +230,7 @@ def test_an_agent_chats_rewritten_turns_are_computed_as_one_tree(tiny):
     ]
     rows = [{"messages": [{"role": "system", "content": name * 90}, *turns]} for name in "ab"]
     data = {"path": rows, "template": str(template), "eval_size": 0}
-    run = ftnb.train(model=tiny, data=data, train={"batch_size": 1}, run={"report_time": 0})
+    run = ftnb.train(model=tiny, data=data, train={"batch_size": 1, "epochs": 1}, run={"report_time": 0})
     for step, group in zip(run.metrics(), config_data(run.config, print).train, strict=True):
         nodes = len({tuple(one.ids[:end]) for one in group.sequences for end in range(1, len(one.ids) + 1)})
         assert len(group.sequences) == 6 and step["computed_tokens"] == nodes < step["tokens"] / 2

@@ -29,7 +29,7 @@ def _with_numbers(value: object) -> object:
 # %% ../../nbs/config/02_learning.ipynb #75dbbcae
 _Revision = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
-# %% ../../nbs/config/02_learning.ipynb #d39c4d5c
+# %% ../../nbs/config/02_learning.ipynb #cfae6f0e
 class ModelSettings(Section):
     "The model to start from."
 
@@ -48,7 +48,7 @@ class ModelSettings(Section):
     )
     quant_experts: bool = Field(True, description="Whether 4bit also holds a mixture's experts in 4 bits.")
     scaled_fp16: bool = Field(
-        False, description="In fp16, keep activations in fp32. ftnb turns this on for a model that overflows."
+        False, description="In fp16, keep activations in fp32 from the start. A model that overflows does so anyway."
     )
     overrides: Annotated[dict[str, JsonValue], BeforeValidator(_with_numbers)] = Field(
         {}, description="Changes to the model's config.json, such as RoPE scaling."

@@ -40,9 +40,9 @@ _STYLE = """
 .ftnb-report > details { margin-top: .8em; }
 """
 
-# %% ../../nbs/evaluation/06_report.ipynb #d1d77817
+# %% ../../nbs/evaluation/06_report.ipynb #c94c17af
 _BODY = """
-{% macro answers(rows, columns=columns) %}<table class="answers">
+{% macro answers(rows, columns) %}<table class="answers">
 <tr><th>Prompt</th>{% for column in columns %}<th>{{ columns[column] }}</th>{% endfor %}</tr>
 {% for row in rows %}<tr><td><div class="quiet">{{ row.row }}</div>
 {% if row.earlier %}<details class="quiet"><summary>earlier messages</summary>
@@ -76,8 +76,10 @@ of the other columns.</p>{% endif %}
 </div>
 {% for note in found.notes %}<p class="quiet">{{ note }}</p>{% endfor %}
 {% if found.data %}<h2>The data</h2><ul>{% for line in found.data %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}
-{% if rows %}<h2>The same prompts, before and after{{ ", the worst first" if found.scores }}</h2>{{ answers(rows[:6]) }}
-{% if rows[6:] %}<details><summary>{{ rows[6:] | length }} more</summary>{{ answers(rows[6:]) }}</details>{% endif %}
+{% if rows %}<h2>The same prompts, before and after{{ ", the worst first" if found.scores }}</h2>
+{{ answers(rows[:6], columns) }}
+{% if rows[6:] %}<details><summary>{{ rows[6:] | length }} more</summary>
+{{ answers(rows[6:], columns) }}</details>{% endif %}
 {% endif %}
 {% if suspects %}<h2>Training rows that may be mislabelled</h2>
 <p class="quiet">Of {{ found.suspects.checked }} rows that were checked, the model still finds these unlikely.</p>

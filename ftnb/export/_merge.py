@@ -148,7 +148,7 @@ def _companions(saved: Path) -> list[Path]:
     names = {name.partition("/")[0] for name in sealed["files"]} if sealed else {path.name for path in saved.iterdir()}
     return [saved / name for name in sorted(names) if not re.fullmatch(skipped, name)]
 
-# %% ../../nbs/export/02_merge.ipynb #40f0f35b
+# %% ../../nbs/export/02_merge.ipynb #9bdeb66d
 def _base_architecture(spec: ModelSpec, tokens: list[int]) -> PreTrainedConfig:
     architecture = copy.deepcopy(spec.architecture)
     if spec.published_quant == "none":
@@ -158,7 +158,8 @@ def _base_architecture(spec: ModelSpec, tokens: list[int]) -> PreTrainedConfig:
         )
     vars(architecture).pop("quantization_config", None)
     text = architecture.get_text_config()
-    text.vocab_size = max(text.vocab_size, max(tokens, default=0) + 1)
+    if (rows := max(tokens, default=0) + 1) > text.vocab_size:
+        vars(text).update(dict.fromkeys({"vocab_size", "vocab_size_per_layer_input"} & vars(text).keys(), rows))
     return architecture
 
 # %% ../../nbs/export/02_merge.ipynb #10753a26
@@ -184,12 +185,12 @@ def _roundings(
     experts = expert_roundings(model, stored, spec.dtype) if spec.packs_experts else {}
     return {name: how for name, how in (dict.fromkeys(linear, quantise) | experts).items() if name not in exact}
 
-# %% ../../nbs/export/02_merge.ipynb #5aa8465f
+# %% ../../nbs/export/02_merge.ipynb #cdd62117
 def _adapted(spec: ModelSpec, adapter: Path, original: bool) -> Merged:
     settings, tokens = json.loads((adapter / "adapter_config.json").read_bytes()), adapter_tokens(adapter)
     model, source = meta_model(replace(spec, architecture=_base_architecture(spec, tokens))), spec.name
     stored, packed, updates = stored_tensors(source, spec.revision), set[str](), _updates(adapter, model)
-    if any(key.endswith("proj_blocks") for key in stored) and not settings.get("target_parameters"):
+    if any(key.endswith("proj_blocks") for key in stored):
         model.config.quantization_config = spec.architecture.quantization_config
     else:
         stored, packed = unpacked(stored)

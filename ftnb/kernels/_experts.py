@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_mxfp4', 'Stack', 'expert_counts', 'packed_forward', 'hand_down_adapters']
 
-# %% ../../nbs/kernels/06_experts.ipynb #6246f294
+# %% ../../nbs/kernels/06_experts.ipynb #fd51e142
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._errors import InputError
 from ._scaled import narrowed, norm_bound
 
 # %% ../../nbs/kernels/06_experts.ipynb #c717bd98
@@ -179,9 +180,14 @@ def _handing_down(wrapper: Any, *args: Any, adapters: Mapping[str, _Factors] | N
     own = [(wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name]) for name in active]
     return wrapper.base_layer(*args, adapters={**(adapters or {}), wrapper.parameter_name: own})
 
-# %% ../../nbs/kernels/06_experts.ipynb #053b2132
+# %% ../../nbs/kernels/06_experts.ipynb #25f36495
+def _cant_merge(*_: Any, **__: Any) -> None:
+    raise InputError("Packed experts can't be merged in memory. Save the adapter, and load it on the unquantised base.")
+
+# %% ../../nbs/kernels/06_experts.ipynb #a015326f
 def hand_down_adapters(model: nn.Module) -> None:
     "Makes peft's wrappers around packed experts pass their adapters to `packed_forward`."
     for module in model.modules():
         if isinstance(module, ParamWrapper) and hasattr(module.get_base_layer(), "stacks"):
             vars(module)["forward"] = partial(_handing_down, module)
+            vars(module)["merge"] = _cant_merge

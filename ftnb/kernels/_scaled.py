@@ -88,12 +88,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scaled: Scale
 def _scaled_layer(layer: Any, x: Tensor) -> Tensor:
     return _linear(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias, layer.scaled_weight)
 
-# %% ../../nbs/kernels/04_scaled.ipynb #06cdbd99
+# %% ../../nbs/kernels/04_scaled.ipynb #539cf43f
 def scale_products(model: nn.Module, frozen: bool, spared: Callable[[str], object]) -> None:
     "Makes `model` multiply this way. The linear layers whose names are `spared` are widened instead."
     for path, module in model.named_modules():
-        is_table, is_linear = isinstance(module, nn.Embedding), isinstance(module, nn.Linear | Conv1D)
-        if is_linear and not spared(path):
+        is_table = isinstance(module, nn.Embedding)
+        if type(module) in (nn.Linear, Linear4bit, Linear8bitLt, Conv1D) and not spared(path):  # a subclass may do more
             vars(module)["scaled_weight"] = ScaledWeight(partial(dense_weight, module, torch.float16), frozen)
             vars(module)["forward"] = partial(_scaled_layer, module)
         large = ["weight"] if is_table or hasattr(module, "scaled_weight") else getattr(module, "stacks", ())

@@ -114,7 +114,7 @@ def checked_model(config: Config, notify: Notify) -> ModelSpec:
         require_published_names(shapes)
     return model
 
-# %% ../../nbs/launch/04_job.ipynb #33bb67a0
+# %% ../../nbs/launch/04_job.ipynb #5d44d551
 def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     config = with_defaults(as_begun(asked, record) if record else asked)
     config = config.replace(model={"revision": pinned_commit(config.model, config.method != "scratch")})
@@ -127,6 +127,10 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
     )
     notify("\n".join(audit_summary(data.audit)))
     config = config if record else with_rate_and_length(config, asked, model, data, notify)
+    if max(data.new_tokens, default=0) >= data.encoding.vocabulary and not model.family.takes_new_tokens:
+        raise InputError(
+            "This model can't be given new tokens. Remove data.template and model.tokenizer to use its own."
+        )
     if (config.run.keep_best or config.run.patience) and not len(data.held_out):
         fix = "Set data.split_by=row." if data.audit.held_out["left_out"] else "Set data.eval_size or data.eval_path."
         raise InputError(f"run.keep_best and run.patience need held-out rows. {fix}")

@@ -102,11 +102,13 @@ _INHERITED = (
     *("data.template", "data.role_templates", "data.system", "data.system_marker"),
 )
 
-# %% ../../nbs/launch/01_start_from.ipynb #239aa0b1
+# %% ../../nbs/launch/01_start_from.ipynb #5356f4cd
 def _with_base_as_model(config: Config) -> Config:
     place = Path(config.model.name or "").expanduser().absolute()
     if not config.model.name or not os.path.isdir(place) or (place / "config.json").exists():  # noqa: PTH112
         return config
+    if config.method == "scratch" or (config.run.output and place == Path(config.run.output).expanduser().absolute()):
+        return config  # as in model=wersa run.output=wersa
     if not ((run := open_run(place)).exists or (place / "adapter_config.json").exists()):
         return config
     if run.exists and run.config().method != "lora":

@@ -27,13 +27,19 @@ from ..kernels._experts import hand_down_adapters
 from ._towers import in_whole_model
 from .families._known import family_of
 
-# %% ../../nbs/models/04_adapters.ipynb #f620baf0
+# %% ../../nbs/models/04_adapters.ipynb #bf3bee1c
 def check_targets(model: PreTrainedModel, lora: LoraSettings, notify: Notify) -> None:
     "Refuses `lora.targets` that this architecture lacks. `model` needs no weights."
     if lora.targets == "all-linear":
         return
+    beside = family_of(model.config).beside_text(model)
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D | nn.Embedding)]
-    missing = [name for name in lora.targets if not any(f".{layer}".endswith(f".{name}") for layer in layers)]
+    layers = [name for name in layers if name not in beside]
+    missing = [
+        name
+        for name in lora.targets
+        if not any(f".{layer}".endswith(f".{in_whole_model(model, name)}") for layer in layers)
+    ]
     known = sorted({layer.rpartition(".")[2] for layer in layers})
     for name in missing:
         if missing == lora.targets or not re.fullmatch(r"([qkvo]|gate|up|down)_proj", name):
@@ -104,7 +110,7 @@ def _widen_trained(model: nn.Module) -> None:
                     module.forward = partial(_with_narrow_bias, module, module.forward, parameter.dtype)
                 parameter.data = parameter.data.float()
 
-# %% ../../nbs/models/04_adapters.ipynb #9d6eb4bf
+# %% ../../nbs/models/04_adapters.ipynb #b355d3bb
 def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequence[int] = ()) -> PeftModel:
     "`model`, frozen, with a fresh adapter."
     config = LoraConfig(
@@ -112,7 +118,9 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequenc
         r=lora.r,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
-        target_modules=lora.targets,
+        target_modules=lora.targets
+        if lora.targets == "all-linear"
+        else [in_whole_model(model, name) for name in lora.targets],
         exclude_modules=_excluded(model, lora),
         use_dora=lora.dora,
         use_rslora=lora.rslora,

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Model', 'no_progress_bars', 'quantisation', 'made_trainable', 'load_model', 'add_stops', 'save_model']
 
-# %% ../../nbs/models/08_load.ipynb #c745435a
+# %% ../../nbs/models/08_load.ipynb #7e909672
 import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from ._adapters import adapter_tokens, add_adapters, load_adapter, untrained_tok
 from ._experts import fill_experts, packable, scale_experts
 from ._spec import ModelSpec, meta_model
 from ._stored import LazyTensor, loaded_names, processor_files, stored_tensors, unpacked
-from ._towers import drop_towers, tower_weights
+from ._towers import drop_towers, unloaded_weights
 from .families._family import STACKS, stacked_experts
 
 # %% ../../nbs/models/08_load.ipynb #f726bfdb
@@ -110,15 +110,16 @@ def _from_pretrained(spec: ModelSpec, shapes: PreTrainedModel, device: torch.dev
     model.name_or_path = model.config.name_or_path = source
     return model, report
 
-# %% ../../nbs/models/08_load.ipynb #5504608b
-@dataclass(frozen=True)
-class _Carried:
-    "What a model that is trained whole saves unchanged."
+# %% ../../nbs/models/08_load.ipynb #edba3e5e
+def _save_whole(
+    model: Any, unloaded: dict[str, torch.Tensor], files: dict[str, bytes], save_directory: Any, **options: Any
+) -> None:
+    options["state_dict"] = (options.get("state_dict") or model.state_dict()) | unloaded
+    type(model).save_pretrained(model, save_directory, **options)
+    for name, content in files.items():
+        Path(save_directory, name).write_bytes(content)
 
-    towers: dict[str, torch.Tensor] = field(default_factory=dict)
-    files: dict[str, bytes] = field(default_factory=dict)
-
-# %% ../../nbs/models/08_load.ipynb #35a8476f
+# %% ../../nbs/models/08_load.ipynb #9f137700
 def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     shapes, stored = meta_model(spec), dict[str, LazyTensor]()
     if spec.packs_experts and stacked_experts(shapes):
@@ -133,6 +134,9 @@ def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
             f"{spec.name} has no weights that fit {absent[0]}, which would start random. "
             "Check model.name and model.overrides, or use method=scratch."
         )
+    for weight in model.parameters() if spec.published_quant in ("4bit", "8bit") else ():
+        if type(weight) is torch.nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
+            weight.data = weight.data.to(spec.weight_dtype)  # transformers leaves these as they are stored
     for owner, like in experts.items():
         fill_experts(model.get_submodule(owner), like, owner, stored, spec, device)
     for module in model.modules():
@@ -145,20 +149,20 @@ def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
         model.set_attn_implementation("eager")  # under SDPA, transformers 5.20 drops the cap without a word
     if not spec.lora:
         source = expanded(spec.name)
-        model.carried = _Carried(
-            tower_weights(shapes, unpacked(stored_tensors(source, spec.revision))[0]) if has_towers else {},
-            {path.name: path.read_bytes() for path in processor_files(source, spec.revision, spec.own_tokenizer)},
-        )
+        unloaded = unloaded_weights(shapes, unpacked(stored_tensors(source, spec.revision))[0]) if has_towers else {}
+        files = {path.name: path.read_bytes() for path in processor_files(source, spec.revision, spec.own_tokenizer)}
+        model.save_pretrained = partial(_save_whole, model, unloaded, files)
     return drop_towers(model)
 
-# %% ../../nbs/models/08_load.ipynb #4821c62f
+# %% ../../nbs/models/08_load.ipynb #0281279a
 def _from_scratch(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     config = copy.deepcopy(spec.architecture)
     model = spec.family.loader(config).from_config(
         config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
     )
     towers = spec.family.towers(model).items()
-    model.carried = _Carried({key: t for name, own in towers for key, t in own.state_dict(prefix=f"{name}.").items()})
+    unloaded = {key: t for name, own in towers for key, t in own.state_dict(prefix=f"{name}.").items()}
+    model.save_pretrained = partial(_save_whole, model, unloaded, {})
     return drop_towers(model).to(device)  # type: ignore[no-any-return]
 
 # %% ../../nbs/models/08_load.ipynb #c4686187
@@ -173,7 +177,15 @@ def made_trainable(model: PreTrainedModel, spec: ModelSpec, tokens: Sequence[int
         widen_embeddings(trainable)
     return trainable
 
-# %% ../../nbs/models/08_load.ipynb #acb42d8c
+# %% ../../nbs/models/08_load.ipynb #6ad767d6
+def _add_token_rows(model: PreTrainedModel, rows: int) -> None:
+    tables = {name: len(each.weight) for name, each in model.named_modules() if isinstance(each, torch.nn.Embedding)}
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for name, before in tables.items():
+        if (table := model.get_submodule(name)) is not model.get_input_embeddings():
+            table.get_parameter("weight").data[before:] = 0
+
+# %% ../../nbs/models/08_load.ipynb #2e51412a
 def load_model(
     spec: ModelSpec,
     device: torch.device,
@@ -192,7 +204,7 @@ def load_model(
     model = (_pretrained if spec.pretrained else _from_scratch)(spec, device)
     new_tokens = adapter_tokens(trained) if trained else new_tokens
     if (rows := max(new_tokens, default=0) + 1) > model.get_input_embeddings().get_parameter("weight").shape[0]:
-        model.resize_token_embeddings(rows, mean_resizing=False)
+        _add_token_rows(model, rows)
     if not spec.lora:
         return made_trainable(model, spec)
     tokens = new_tokens if trained else sorted({*new_tokens, *untrained_tokens(model, added_tokens)})
@@ -209,7 +221,7 @@ def add_stops(generation: GenerationConfig, stop_ids: Sequence[int]) -> None:
     listed = generation.eos_token_id
     generation.eos_token_id = list(dict.fromkeys([*stop_ids, *([listed] if isinstance(listed, int) else listed or [])]))
 
-# %% ../../nbs/models/08_load.ipynb #d7546350
+# %% ../../nbs/models/08_load.ipynb #61ac0930
 def save_model(
     model: Model, folder: Path, stop_ids: Sequence[int], weights: dict[str, torch.Tensor] | None = None
 ) -> None:
@@ -223,8 +235,5 @@ def save_model(
             )
             (folder / "README.md").unlink(missing_ok=True)  # an empty form
         else:
-            carried = getattr(model, "carried", _Carried())
-            model.save_pretrained(folder, state_dict=(weights or model.state_dict()) | carried.towers)
-            for name, content in carried.files.items():
-                (folder / name).write_bytes(content)
+            model.save_pretrained(folder, state_dict=weights)
     generation.to_json_file(folder / "generation_config.json")

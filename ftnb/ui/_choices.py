@@ -58,11 +58,11 @@ def models_for(gib: float) -> dict[str, str]:
     first = [name for name in names if _MODELS[name][0] <= 10][-1 if gib else 0]
     return {f"{name.partition('/')[2]}: {_MODELS[name][1]}": name for name in [first, *names]}
 
-# %% ../../nbs/ui/00_choices.ipynb #b90dd1c2
+# %% ../../nbs/ui/00_choices.ipynb #25853393
 PRESETS: dict[str, dict[str, str]] = {
-    "Standard: one pass over the data": {},
+    "Standard: ftnb chooses the rate and length": {},
     "Quick try: 30 steps": {"train.steps": "30", "data.limit": "1000"},
-    "Thorough: three passes, larger adapter": {"train.epochs": "3", "lora.r": "32", "lora.alpha": "64"},
+    "Thorough: five passes, larger adapter": {"train.epochs": "5", "lora.r": "32", "lora.alpha": "64"},
     "Least memory: 4-bit, small adapter": {
         "model.quant": "4bit",
         "lora.r": "8",

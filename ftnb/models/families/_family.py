@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-# %% ../../../nbs/models/families/00_family.ipynb #324ed942
+# %% ../../../nbs/models/families/00_family.ipynb #97b9c649
 @dataclass(frozen=True)
 class ModelFamily:
     "The defaults suit a model that nothing is known of."
@@ -28,6 +28,7 @@ class ModelFamily:
     mixer_names: tuple[str, ...] = ("linear_attn", "conv", "mamba")  # what a layer may have in place of attention
     unquantised: str = "(?!)"  # linear layers whose weights its code reads directly
     overflows_fp16: bool = False  # it begins in scaled fp16, without first trying the plain kind
+    takes_new_tokens: bool = True  # ids beyond its vocabulary can be given embeddings
     unadapted: str = r"(mixer|mamba)\.(out|dt)_proj$|\.router$"  # linear layers that `all-linear` leaves out
     default_layer_kind: str = "full_attention"  # where its config lists none
     separates_by_position: bool = False  # its own attention keeps packed rows apart, going by `position_ids`

@@ -26,12 +26,12 @@ _GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
 _GEMMA_3N = replace(_GEMMA, unquantised=r"altup\.\w+_coefs$|embed_(vision|audio)\.")
 _QWEN_3_5 = ModelFamily(overflows_fp16=True)
 
-# %% ../../../nbs/models/families/01_known.ipynb #f3aca845
+# %% ../../../nbs/models/families/01_known.ipynb #02e4eed4
 FAMILIES = {
     **dict.fromkeys(_BY_POSITION.split(), ModelFamily(separates_by_position=True)),
     "gemma3": replace(_GEMMA, tower_names=("multi_modal_projector",)),
     "gemma3_text": _GEMMA,
-    "gemma3n": replace(_GEMMA_3N, separates_by_position=False),
+    "gemma3n": replace(_GEMMA_3N, separates_by_position=False, takes_new_tokens=False),
     "gemma3n_text": _GEMMA_3N,
     "gemma4": replace(_GEMMA, tower_names=("embed_vision", "embed_audio")),
     "gemma4_text": _GEMMA,
