@@ -1,6 +1,6 @@
 """Which rate and length learn best: SmolLM2-135M-Instruct with LoRA on real data, scored on rows that it never saw.
 
-python benchmarks/defaults.py [banking gsm8k dolly short] [50 300 2000] [default 2e-4x1 6e-4x3 ...]
+python benchmarks/defaults.py [banking gsm8k short] [50 300 2000] [default 2e-4x1 6e-4x3 ...]
 
 `6e-4x3` is a rate and a count of epochs. Rows are of 256 tokens at most.
 """
@@ -36,11 +36,6 @@ def gsm8k():
     return split((row["question"], row["answer"]) for row in rows)
 
 
-def dolly():
-    rows = json.loads((DATA / "dolly_sample.json").read_text())
-    return split((f"{row['instruction']}\n\n{row['context']}".strip(), row["response"]) for row in rows)
-
-
 def short():
     table = pd.read_csv(DATA / "short_answers.csv", dtype=str, keep_default_na=False)
     return split(zip(table.prompt, table.completion.str.strip(), strict=True))
@@ -65,7 +60,7 @@ def scored(train, test, setting, exact):
 
 
 def main():
-    sets, words = {each.__name__: each for each in (banking, gsm8k, dolly, short)}, sys.argv[1:]
+    sets, words = {each.__name__: each for each in (banking, gsm8k, short)}, sys.argv[1:]
     for name in [word for word in words if word in sets] or sets:
         train, test = sets[name]()
         for size in [int(word) for word in [word for word in words if word.isdigit()] or SIZES]:

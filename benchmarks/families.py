@@ -2,7 +2,8 @@
 
 python benchmarks/families.py SHAPES [NAME ...]      SHAPES holds a folder with the config.json of each model below
 
-On a mock T4, put `MOCK_T4_DRY=1 tests/cuda/mock_t4/run` before it, and `MOCK_T4_COUNT=2` for the last model.
+On a mock T4, put `MOCK_T4_DRY=1 tests/cuda/mock_t4/run` before it. The last model takes two cards: it is measured as
+one rank, with the other pretended, which spoils the values but not the sizes.
 """
 
 import json
@@ -11,12 +12,20 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ftnb
 from ftnb.config._learning import LoraSettings, ModelSettings
+from ftnb.distributed._fsdp import local, quantising_on, shard
 from ftnb.hardware._machine import GIB
+from ftnb.models._load import load_model
 from ftnb.models._spec import meta_model, model_spec
 from ftnb.models._tiny import tiny_tokenizer
+from ftnb.planner._trace import one_pass
+from ftnb.scoring._log_probs import KernelConfig, LogProbModel
 
 TOKENS = dict.fromkeys(["gemma-3-4b", "gemma-4-E2B", "qwen3.5-4b", "ministral-3-3b", "qwen3-vl-4b"], 2048)
 TOKENS |= {"gpt-oss-20b": 1024, "qwen3-30b-a3b": 2048}
@@ -64,8 +73,28 @@ def measured(shape):
     return f"{shape.name}, {tokens} tokens ({how}): {sizes}"
 
 
+def measured_as_one_of_two(shape):
+    tokens, device = TOKENS[shape.name], torch.device("cuda", 0)
+    plan = ftnb.plan(model=shape, data={"max_length": tokens}, gpu="2xt4")
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    settings = ModelSettings(name=save_weightless(shape, "model"), quant=plan.quant, precision=plan.precision)
+    with quantising_on(device):
+        loaded = load_model(spec := model_spec(settings, "lora", LoraSettings()), torch.device("cpu"))
+    whole = sum(weight.nbytes for weight in loaded.parameters() if not weight.requires_grad) / GIB
+    model = LogProbModel(loaded, spec.dtype, KernelConfig(gpu=True)).train()
+    shard(model, False, False, SimpleNamespace(group=torch.distributed.group.WORLD), device)
+    moments = [local(weight).clone() for weight in model.parameters() if weight.requires_grad for _ in range(2)]
+    for _ in range(2):
+        one_pass(model, [tokens], 1.0, plan.fit["recompute"])
+    peak, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
+    del moments  # AdamW's
+    how = f"{plan.quant}, {whole:.2f} GiB of weights, {plan.fit['recompute']} layers recomputed"
+    sizes = f"{plan.peak_gib:.2f} GiB planned, {peak:.2f} peak, {reserved:.2f} reserved"
+    return f"{shape.name}, {tokens} tokens ({how}): {sizes}"
+
+
 if __name__ == "__main__":
     for name in sys.argv[2:] or TOKENS:
         shape = Path(sys.argv[1], name).resolve()
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            print(measured(shape), flush=True)
+            print((measured_as_one_of_two if name == "qwen3-30b-a3b" else measured)(shape), flush=True)

@@ -38,13 +38,13 @@ def unloaded_weights(shapes: PreTrainedModel, stored: dict[str, LazyTensor]) -> 
         if name.startswith(towers)
     }
 
-# %% ../../nbs/models/06_towers.ipynb #317a36ad
+# %% ../../nbs/models/06_towers.ipynb #2375e4f6
 def in_whole_model(model: Any, name: str) -> str:
     "What `model` calls the tensor that its text model, loaded alone, calls `name`. Any other name stays as it is."
     if model.config.get_text_config() is model.config:
         return name
     paths = {module: path for path, module in model.named_modules()}
-    inner = getattr(model.get_decoder(), "base_model", model.get_decoder())  # Llama 4's decoder has the head too
+    inner = getattr(model.get_decoder(), "model", model.get_decoder())  # Llama 4's decoder has the head too
     decoder, head, (first, _, rest) = paths[inner], paths[model.get_output_embeddings()], name.partition(".")
     if first == "model" and hasattr(inner, rest.partition(".")[0]) and not name.startswith(decoder):
         return f"{decoder}.{rest}"
