@@ -41,18 +41,27 @@ def stored_shapes(spec):
             yield name, "BF16", list(tensor.shape)
 
 
-def save_weightless(shape, folder):
-    spec, table, end = model_spec(ModelSettings(name=shape), "lora", LoraSettings()), {}, 0
-    for name, kind, sizes in stored_shapes(spec):
+def save_zeros(path, tensors):
+    table, end = {}, 0
+    for name, kind, sizes in tensors:
         start, end = end, end + math.prod(sizes) * (1 if kind == "U8" else 2)
         table[name] = {"dtype": kind, "shape": sizes, "data_offsets": [start, end]}
     header = json.dumps(table).encode()
     header += b" " * (-len(header) % 8)
-    spec.architecture.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    with Path(folder, "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
+
+
+def save_weightless(shape, folder):
+    spec, places = model_spec(ModelSettings(name=shape), "lora", LoraSettings()), {}
+    spec.architecture.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    tensors = list(stored_shapes(spec))
+    for start in range(0, len(tensors), 40):
+        save_zeros(path := Path(folder, f"model-{start}.safetensors"), own := tensors[start : start + 40])
+        places |= {name: path.name for name, *_ in own}
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return folder
 
 

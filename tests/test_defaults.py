@@ -100,4 +100,14 @@ def test_a_budgets_steps_are_settled_once(train, minute_steps):
 def test_a_budget_never_lengthens_a_run_and_may_be_too_small(train, minute_steps):
     assert len(train(train={"budget": "10h"}).metrics()) == 9
     with pytest.raises(ftnb.InputError, match="leaves no time for a step"):
-        train(train={"budget": "2m"})
+        train(train={"budget": "2m"}, **{"run.output": "hurried"})
+
+
+@pytest.mark.parametrize("more", [{"epochs": 60}, {"budget": "21m"}], ids=str)
+def test_an_extension_gets_its_budget_again(train, minute_steps, more):
+    first = train(train={"budget": "20m", "epochs": 50}, **{"run.save_every": 0})
+    done, minute_steps[0] = len(first.metrics()), 0
+    for _ in range(2):
+        run = train(train={"budget": "20m", "epochs": 50} | more, **{"run.save_every": 0})
+        assert (run.path, run.status) == (first.path, "finished") and len(run.metrics()) > done
+        assert minute_steps[0] <= 21

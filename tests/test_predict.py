@@ -134,3 +134,24 @@ def test_the_command(classifier, cli):
     done = cli("predict", classifier.path, "in.csv", "--out", "out.csv", "--column", "body")
     assert done.returncode == 0, done.stderr
     assert READ["csv"]("out.csv").prediction[0] == "is_c"
+
+
+def test_the_prompt_is_built_from_the_columns_of_training_and_no_others(classifier, tiny):
+    plain, busy = (classifier.predict([{"text": "a?b"} | more]) for more in ({}, {"system": "Windows", "input": "web"}))
+    assert plain.confidence[0] == busy.confidence[0]
+    rows = [{"q": f"{n}?", "body": "ab"[n % 2] * 3, "answer": "ab"[n % 2]} for n in range(24)]
+    run = ftnb.train(model=tiny, data={"path": rows, "columns": {"context": "body"}}, run={"report_time": 0})
+    assert list(run.predict([{"ask": "7?", "body": body} for body in ("aaa", "bbb")], column="ask").prediction) == [
+        "a",
+        "b",
+    ]
+    with pytest.raises(ftnb.InputError, match="built with a column 'body'"):
+        run.predict([{"q": "7?"}])
+
+
+def test_a_dataframe_keeps_its_index_and_types_and_the_input_is_never_replaced(classifier):
+    frame = pd.DataFrame({"text": ["aaa", "bbb", "ccc"], "when": pd.Timestamp(2026, 1, 2)}).iloc[[2, 0]]
+    table = classifier.predict(frame)
+    assert table[list(frame)].equals(frame) and table.prediction.to_dict() == {2: "is_c", 0: "is_a"}
+    with pytest.raises(ftnb.InputError, match="is the file to predict"):
+        classifier.predict(saved("xlsx"), out="in.xlsx", overwrite=True)

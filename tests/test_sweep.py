@@ -1,6 +1,7 @@
 """Several runs, and their table."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,10 @@ def test_the_commands(settings, cli):
     assert done.returncode == 0 and done.stdout.splitlines()[-2].split()[0] == "tries/lr=0.01", done.stderr
     listed = json.loads(cli("runs", "tries", "--json", "--plot", "curves.png").stdout)
     assert [row["train.lr"] for row in listed] == [1e-2, 1e-5] and Path("curves.png").stat().st_size
+
+
+def test_runs_can_be_swept_over_and_a_run_cant_hold_a_sweep(settings, tiny, tuned):
+    shutil.copytree(tuned.path, "earlier")
+    assert len(ftnb.sweep(settings, {"model": [tiny, "earlier"]})) == 2
+    with pytest.raises(ftnb.InputError, match="is a run"):
+        ftnb.sweep(settings, {"train.lr": [1e-3]}, run={"output": "earlier"})

@@ -10,7 +10,7 @@ from stock import stirred, stock_step
 from transformers import AutoModelForCausalLM
 
 import ftnb
-from ftnb.evaluation._held_out import own_held_out
+from ftnb.evaluation._held_out import own_held_out, training_of
 from ftnb.run._folder import RunFolder
 
 
@@ -32,7 +32,9 @@ def test_earlier_rows_are_replayed_so_that_they_are_not_forgotten(classifier, ti
     assert stock_loss(tiny, run.result, run) == pytest.approx(run.metrics("eval")[-1]["loss"], abs=1e-4)
 
     forgetful = ftnb.train(**settings, **{"data.replay": 0}, run={"report_time": 0})
-    assert any(text.startswith("Forgetting") for text in forgetful.evaluate()["warnings"])
+    found = forgetful.evaluate()
+    assert any(text.startswith("Forgetting") for text in found["warnings"])
+    assert found["earlier"]["measures"][0]["name"] == "Accuracy"
     third = ftnb.train(model=run.path, data=tickets("z"), train={"steps": 1}, run={"report_time": 0})
     assert third.metrics("start")[0]["examples"] - len(tickets("z")) in range(96 + 34, 96 + 37)
 
@@ -72,6 +74,8 @@ def test_a_run_of_every_weight_is_trained_further(tiny, sums):
     settings = {"data": sums, "train": {"steps": 2, "lr": 1e-3}, "run": {"report_time": 0}, "model.precision": "fp32"}
     first = ftnb.train(model=tiny, method="full", **settings)
     second = ftnb.train(model=first.path, **settings)
+    other = ftnb.train(model=first.path, **settings | {"data": [{"prompt": "Hi", "response": "Ho"}]})
+    assert other.metrics("start")[0]["examples"] == first.metrics("start")[0]["examples"] + 1
     assert second.metrics("eval")[0]["loss"] == pytest.approx(first.metrics("eval")[-1]["loss"], abs=1e-4)
 
 
@@ -85,3 +89,22 @@ def test_an_adapter_that_cant_be_is_refused_with_a_way_on(tiny, sums, config, me
     with pytest.raises(ftnb.InputError, match=f"{message}.*Merge it"):
         ftnb.train(model="theirs", data=sums)
     assert not Path("runs").exists()
+
+
+def test_on_a_file_that_has_grown_nothing_that_was_trained_on_is_scored(tiny):
+    rows = [{"prompt": f"{n}?", "response": f"{n}!"} for n in range(120)]
+    settings = {"train.steps": 1, "run.report_time": 0, "data.eval_size": 0.25, "data.replay": 5}
+    first = ftnb.train(model=tiny, **settings | {"data.path": rows[:60]})
+    second = ftnb.train(model=first.path, **settings | {"data.path": rows, "train.seed": 1})
+    then, now = ({case.wanted for case in own_held_out(RunFolder(run.path), 99).cases} for run in (first, second))
+    assert now and now <= then | {row["response"] for row in rows[60:]}
+    assert {case.wanted for case in training_of(RunFolder(second.path)).earlier} == then & now
+
+
+def test_a_paused_run_resumes_after_the_run_that_it_started_from_was_extended(tiny, sums):
+    settings = {"data": sums, "run.report_time": 0}
+    ftnb.train(model=tiny, **settings, **{"train.steps": 1, "run.output": "first"})
+    ftnb.train(model="first", **settings, **{"train.steps": 2, "run.output": "second", "run.time_limit": "0.001s"})
+    ftnb.train(model=tiny, **settings, **{"train.steps": 2, "run.output": "first"})
+    run = ftnb.train(model="first", **settings, **{"train.steps": 2, "run.output": "second"})
+    assert (run.status, run.metrics("start")[-1]["step"]) == ("finished", 1)

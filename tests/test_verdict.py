@@ -74,6 +74,7 @@ def test_intervals_hold_the_truth_nineteen_times_in_twenty(rows, rate):
         ('{"a": 1}', '{"a": 1', {"Right JSON": 0, "Valid JSON": 0, "Field a": 0}),
         ("9-3=6\n#### 6", "It is 9-6", {"Right final number": 1}),
         ("#### -6", "So 6.", {"Right final number": 0}),
+        ("2024-03-07", "", {"Text overlap (chrF)": 0}),
         ("The same words", "The same words", {"Text overlap (chrF)": 1}),
     ],
 )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #1b8ee10a
+# %% ../../nbs/api/01_run.ipynb #066d53da
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -103,22 +103,26 @@ class Run:
         out: str | PathLike[str] | None = None,
         *,
         column: str | None = None,
+        sheet: str | None = None,
         max_new_tokens: int = 256,
         overwrite: bool = False,
     ) -> "DataFrame":
         """The rows of `data` in order, each with a `prediction` and, if the run learned labels, a `confidence`.
 
         `out` names a .csv, .xlsx, .jsonl or .parquet file to write too; then the same call carries on after a kill.
-        `column` holds the prompts, if that isn't clear.
+        `column` and `sheet` say where the prompts are, if that isn't clear.
         """
         from pandas import DataFrame
 
         from ftnb.data._writers import cell_value
         from ftnb.evaluation._predict import predicted
 
-        options: Any = {"column": column, "max_new_tokens": max_new_tokens, "overwrite": overwrite}
+        options: Any = {"column": column, "sheet": sheet, "max_new_tokens": max_new_tokens, "overwrite": overwrite}
         with predicted(self._folder, self._as_path(data), out, say, **options) as (columns, rows):
-            return DataFrame(([cell_value(row.get(name)) for name in columns] for row in rows()), columns=columns)
+            table = DataFrame(([cell_value(row.get(name)) for name in columns] for row in rows()), columns=columns)
+        if isinstance(data, DataFrame):  # with its own index and types
+            return data.assign(**{name: table[name].to_numpy() for name in columns[len(data.columns) :]})
+        return table
 
     def _as_path(self, data: Any) -> Any:
         from ftnb.launch._arguments import to_config

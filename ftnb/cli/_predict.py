@@ -13,12 +13,13 @@ import typer
 
 from ._common import BaseModel, RunPath, Trust, preload
 
-# %% ../../nbs/cli/14_predict.ipynb #12833f71
+# %% ../../nbs/cli/14_predict.ipynb #fe386f6c
 def predict(
     run: RunPath,
     data: Annotated[str, typer.Argument(help="The rows to predict: a table, or JSON Lines.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .csv, .xlsx, .jsonl or .parquet file to write.")],
     column: Annotated[str | None, typer.Option(help="The column of prompts. By default, the run's own.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The workbook's sheet, if it has several.")] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The longest answer, unless the run learned labels.")] = 256,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it is there.")] = False,
     model: BaseModel = None,
@@ -32,5 +33,7 @@ def predict(
     preload("ftnb.evaluation._predict")
     from ftnb.evaluation._predict import predicted
 
-    with predicted(folder, data, out, say, column=column, max_new_tokens=max_new_tokens, overwrite=overwrite):
+    with predicted(
+        folder, data, out, say, column=column, sheet=sheet, max_new_tokens=max_new_tokens, overwrite=overwrite
+    ):
         pass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['runs', 'sweep']
 
-# %% ../../nbs/cli/15_runs.ipynb #61f3357e
+# %% ../../nbs/cli/15_runs.ipynb #8f144784
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -13,19 +13,22 @@ from typing import Annotated, Any
 
 import typer
 
+from .._errors import InputError
 from ._common import AsJson, Settings, preload, print_json
 
 # %% ../../nbs/cli/15_runs.ipynb #3941b811
 _Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the runs' curves in this .png file.")]
 
-# %% ../../nbs/cli/15_runs.ipynb #1c59d7a0
+# %% ../../nbs/cli/15_runs.ipynb #df2c9c48
 def _show(make: Callable[[], Any], as_json: bool, plot: Path | None) -> None:
     from ftnb.evaluation._runs import as_lines
+
+    if plot and (plot.suffix.lower() != ".png" or not plot.absolute().parent.is_dir()):
+        raise InputError(f"Can't draw the curves in {plot}. Give a .png file, in a folder that exists.")
 
     def made() -> Any:
         table = make()
         if plot and len(table):
-            plot.parent.mkdir(parents=True, exist_ok=True)
             table.curves().savefig(plot, format="png")
         return table
 

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Rows', 'cell_value', 'writer_for']
 
-# %% ../../nbs/data/06_writers.ipynb #2548d969
+# %% ../../nbs/data/06_writers.ipynb #84e08ca8
 import csv
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,17 +37,17 @@ def _as_text(cell: Any) -> str:
         else str(cell)
     )
 
-# %% ../../nbs/data/06_writers.ipynb #69d1aee5
+# %% ../../nbs/data/06_writers.ipynb #72ba2ef5
 def _write_csv(path: Path, columns: list[str], rows: Rows, delimiter: str = ",") -> None:
     def inert(cell: Any) -> str:
-        return re.sub(r"^(?=\s*(=|[-+@].*[(!|]))", "'", _as_text(cell), flags=re.DOTALL)
+        return re.sub(r"^(?=\s*(=|[-+@].*(\w\(|\|)))", "'", _as_text(cell), flags=re.DOTALL)
 
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(map(inert, columns))
         writer.writerows([inert(row.get(name)) for name in columns] for row in rows())
 
-# %% ../../nbs/data/06_writers.ipynb #078673c9
+# %% ../../nbs/data/06_writers.ipynb #3e12b1c9
 def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
@@ -53,6 +55,8 @@ def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
     def cell_of(value: Any) -> Any:
         if isinstance(value, TypedCell):
             (cell := WriteOnlyCell(sheet, value.value)).number_format = value.number_format
+        elif isinstance(value, datetime) and not value.tzinfo:
+            cell = WriteOnlyCell(sheet, value)
         elif value in (None, "") or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e15):
             cell = WriteOnlyCell(sheet, None if value == "" else value)
         else:
@@ -68,14 +72,18 @@ def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
         sheet.append([cell_of(row.get(name)) for name in columns])
     book.save(path)
 
-# %% ../../nbs/data/06_writers.ipynb #aeb748db
+# %% ../../nbs/data/06_writers.ipynb #993d16fb
+def _is_no_number(cell: Any) -> bool:
+    return isinstance(cell, float) and not math.isfinite(cell)  # JSON has no way to write it
+
+# %% ../../nbs/data/06_writers.ipynb #8674c1fa
 def _write_json_lines(path: Path, _columns: list[str], rows: Rows) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in rows():
-            values = {name: cell_value(cell) for name, cell in row.items()}
+            values = {name: None if _is_no_number(cell) else cell_value(cell) for name, cell in row.items()}
             file.write(json.dumps(values, ensure_ascii=False, default=str) + "\n")
 
-# %% ../../nbs/data/06_writers.ipynb #22065aa9
+# %% ../../nbs/data/06_writers.ipynb #f3127659
 def _write_parquet(path: Path, columns: list[str], rows: Rows) -> None:
     import pyarrow
     from pyarrow import parquet
@@ -92,6 +100,7 @@ def _write_parquet(path: Path, columns: list[str], rows: Rows) -> None:
             kinds[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
         except (pyarrow.ArrowException, OverflowError):
             mixed.add(name)
+    mixed |= {name for name, kind in kinds.items() if "struct<>" in str(kind)}  # Parquet has no empty object
     schema = pyarrow.schema(kinds | dict.fromkeys(mixed, pyarrow.string()))
     with parquet.ParquetWriter(path, schema) as writer:
         for chunk in chunks():

@@ -125,7 +125,7 @@ def _answers(cases: Sequence[EvalPrompt], tokenizer: Any, **said: Sequence[Reply
         rows.append(row)
     return rows
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #8dbf8e8f
+# %% ../../nbs/evaluation/07_evaluate.ipynb #1952c60a
 def before_and_after(
     folder: RunFolder,
     cases: Sequence[EvalPrompt],
@@ -139,7 +139,7 @@ def before_and_after(
     model, formatter = trained_model(folder)
     config, training, room = folder.config(), training_of(folder), positions(model.config.get_text_config())
     usable, deadline = [case for case in cases if 0 < len(case.ids) < room], time.monotonic() + seconds
-    earlier = training.earlier[: len(cases)]
+    earlier = training.earlier[:100] if cases else []
     limit, stops = max_new_tokens or answer_limit(usable + earlier, formatter, most=1024), formatter.stop_ids
 
     def ask(model: Model, title: str, share: float, most: int = limit) -> Callable[[Any], list[Reply]]:
@@ -174,7 +174,7 @@ def before_and_after(
     for when in ("before", "after") if has_base else ("after",):
         figures[when] |= _answer_figures(answers, when, metric)
     found: Evaluation = figures | score_answers(answers, training.labels)
-    if scored := score_answers(_answers(earlier, formatter.tokenizer, **then), training.labels):
+    if scored := score_answers(_answers(earlier, formatter.tokenizer, **then), training.earlier_labels):
         found["earlier"] = scored["scores"]
     if reached and time.monotonic() < deadline:
         with scoring(trained_model(folder)[0], config, reached[0].ids) as policy:

@@ -120,7 +120,7 @@ def _loss_warnings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     fix = "Lower train.lr, or train for fewer epochs." if now > 1.02 * was else "Raise train.lr or train.epochs."
     return [f"No gain: the held-out loss went from {was:.3f} to {now:.3f}. {fix}"]
 
-# %% ../../nbs/evaluation/02_findings.ipynb #53c2c7f5
+# %% ../../nbs/evaluation/02_findings.ipynb #26663b6b
 def warnings_for(found: Evaluation, expects_gain: bool = True) -> list[str]:
     "What is wrong with these figures and answers."
     before, after = found["before"], found["after"]
@@ -135,7 +135,8 @@ def warnings_for(found: Evaluation, expects_gain: bool = True) -> list[str]:
         )
     if before.get("short") == after.get("short") and after.get("exact_match", 1) < before.get("exact_match", 0):
         warnings.append("The base model got more answers exactly right than the trained one does.")
-    if (gain := found.get("earlier", {"measures": [{}]})["measures"][0].get("gain")) and gain[0] < -0.05:
+    earlier = found.get("earlier", {"measures": [{}]})
+    if (gain := earlier["measures"][0].get("gain")) and -gain[0] > max(0.05, 1.5 / earlier["rows"]):  # not for one row
         warnings.append(
             f"Forgetting: the earlier run's score fell by {-100 * gain[0]:.0f} points. Add its rows to the data."
         )

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['config_data', 'Training', 'keep_data', 'HeldOut', 'own_held_out', 'training_of', 'saved_encoding', 'held_out_in']
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #89fd48a1
+# %% ../../nbs/evaluation/01_held_out.ipynb #01ae4894
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,15 @@ from ..data._groups import Group
 from ..data._prepare import PreparedData, prepare_data
 from ..data._split import TrainedPrompts
 from ._findings import AUDIT, kept_data
-from ._trained_rows import TrainedRow, group_from, labels_of, sample_rows, to_replay, with_replay
+from ftnb.evaluation._trained_rows import (
+    TrainedRow,
+    group_from,
+    labels_of,
+    not_trained_on,
+    sample_rows,
+    to_replay,
+    with_replay,
+)
 from ..inference._prompts import EvalPrompt, cases_in, other_data
 from ..inference._saved import config_for, saved_formatter, saved_model, spec_for
 from ..models._adapters import adapter_tokens
@@ -38,23 +47,29 @@ from ..objectives._registry import OBJECTIVES
 from ..run._folder import RunFolder, open_run
 from ..run._sealed import find_damage, read_seal
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #fc2473ea
+# %% ../../nbs/evaluation/01_held_out.ipynb #e99c096a
 def _earlier_run(config: Config) -> RunFolder | None:
     "The run that `config` trains further, if both are supervised and write their rows alike."
-    if config.objective != "sft" or not config.preference.start_from:
+    start = config.preference.start_from or config.model.name or ""
+    if config.objective != "sft" or config.method == "scratch" or not os.path.isdir(os.path.expanduser(start)):  # noqa: PTH111, PTH112
         return None
-    run, writing = open_run(config.preference.start_from), attrgetter("objective", "model.tokenizer", "data.template")
+    run, writing = open_run(start), attrgetter("objective", "model.tokenizer", "data.template")
     return run if run.exists and writing(run.config()) == writing(config) else None
 
 # %% ../../nbs/evaluation/01_held_out.ipynb #fc547d5b
 def _replayed(config: Config, data: PreparedData) -> list[TrainedRow]:
     return to_replay(data, training_of(run).rows) if (run := _earlier_run(config)) else []
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #022b4594
+# %% ../../nbs/evaluation/01_held_out.ipynb #0e0d401c
 def config_data(config: Config, notify: Notify) -> PreparedData:
     "The data that `config` trains on and holds out."
     encoding = load_encoding(OBJECTIVES[config.objective], config.model, config.data, config.method != "scratch")
     data, run = prepare_data(config.data, encoding, config.train.seed, notify), _earlier_run(config)
+    if run and (seen := _seen(run)[0]) and len(unseen := seen.without(data.held_out)) < len(data.held_out):
+        notify(
+            f"Not scoring {counted(len(data.held_out) - len(unseen), 'held-out row')} that the earlier run trained on."
+        )
+        data = replace(data, held_out=unseen)
     if rows := _replayed(config, data):
         notify(f"Mixing in {counted(len(rows), 'row')} of the earlier run, so that it isn't forgotten (data.replay).")
         return with_replay(data, rows)
@@ -79,7 +94,7 @@ def _fileless(config: Config) -> dict[str, tuple[Path, str]]:
         if file.parent.parent == cache or file.parent.name == KEPT_DATA
     }
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #dcd7b591
+# %% ../../nbs/evaluation/01_held_out.ipynb #b701f050
 @dataclass(frozen=True)
 class Training:
     "What a supervised run learned from."
@@ -87,24 +102,25 @@ class Training:
     rows: list[TrainedRow] = field(default_factory=list)
     labels: dict[str, list[int]] = field(default_factory=dict)
     earlier: list[EvalPrompt] = field(default_factory=list)  # held out by the runs that it trains further
+    earlier_labels: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # of its file, by what they were read as
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #09e56da8
+# %% ../../nbs/evaluation/01_held_out.ipynb #95bead07
 def _training(config: Config, data: PreparedData) -> Training:
     if config.objective != "sft":
-        return Training()
-    rows, earlier = sample_rows(data, _replayed(config, data)), list[EvalPrompt]()
-    if run := _earlier_run(config):
-        with suppress(InputError):
-            seen = [row.case.ids for row in rows if row.case]
-            earlier = [case for case in own_held_out(run, 100).cases + training_of(run).earlier if case.ids not in seen]
-    return Training(rows, labels_of(data.train, data.formatter), earlier)
+        return Training(columns=data.audit.columns)
+    rows, labels = sample_rows(data, _replayed(config, data)), labels_of(data.train, data.formatter)
+    if not (run := _earlier_run(config)) or not (then := training_of(run)).rows:
+        return Training(rows, labels, columns=data.audit.columns)
+    earlier = not_trained_on(own_held_out(run, 100).cases + then.earlier, data.train)
+    return Training(rows, labels, earlier, [*then.labels, *then.earlier_labels], data.audit.columns)
 
 # %% ../../nbs/evaluation/01_held_out.ipynb #0da0f0ae
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("w") as file:
         file.writelines(json.dumps(row, default=np.ndarray.tolist) + "\n" for row in rows)
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #4d1a2122
+# %% ../../nbs/evaluation/01_held_out.ipynb #e1ae9983
 def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
     "Writes the folder unless it is there, and returns `config` with the paths to store."
     fileless, seen = _fileless(config), TrainedPrompts.of(data.train, config.data)
@@ -112,11 +128,16 @@ def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
     def write(draft: Path) -> None:
         _write_lines(draft / "held-out.jsonl", map(asdict, data.held_out))
         _write_lines(draft / "prompts.jsonl", map(asdict, cases_in(data)))
-        np.save(draft / "seen.npy", seen.keys)
+        before = _seen(run)[0] if (run := _earlier_run(config)) else None
+        np.save(
+            draft / "seen.npy",
+            np.union1d(seen.keys, before.keys) if before and before.split_key == seen.split_key else seen.keys,
+        )
         training = _training(config, data)
         _write_lines(draft / "trained.jsonl", map(asdict, training.rows))
         _write_lines(draft / "earlier.jsonl", map(asdict, training.earlier))
-        (draft / "labels.json").write_text(json.dumps(training.labels))
+        others = {key: getattr(training, key) for key in ("labels", "earlier_labels", "columns")}
+        (draft / "labels.json").write_text(json.dumps(others))
         (draft / AUDIT).write_text(
             json.dumps({"summary": audit_summary(data.audit), "warnings": audit_warnings(data.audit)}, indent=1)
         )
@@ -172,7 +193,7 @@ def own_held_out(folder: RunFolder, most: int) -> HeldOut:
     groups = [group_from(row) for row in _lines(kept / "held-out.jsonl")]
     return HeldOut({objective: groups}, [EvalPrompt(**row) for row in islice(_lines(kept / "prompts.jsonl"), most)])
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #0e7402d2
+# %% ../../nbs/evaluation/01_held_out.ipynb #e345f9f5
 def training_of(folder: RunFolder) -> Training:
     "What the run learned from, as far as that is still known."
     if (kept := kept_data(folder)) and (kept / "trained.jsonl").exists():
@@ -181,7 +202,7 @@ def training_of(folder: RunFolder) -> Training:
             for row in _lines(kept / "trained.jsonl")
         ]
         earlier = [EvalPrompt(**row) for row in _lines(kept / "earlier.jsonl")]
-        return Training(rows, json.loads((kept / "labels.json").read_bytes()), earlier)
+        return Training(rows, earlier=earlier, **json.loads((kept / "labels.json").read_bytes()))
     with suppress(InputError):
         return _training(folder.config(), _prepared_again(folder))
     return Training()

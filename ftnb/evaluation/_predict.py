@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predicted']
 
-# %% ../../nbs/evaluation/09_predict.ipynb #436930df
+# %% ../../nbs/evaluation/09_predict.ipynb #2e23d6a8
 import json
 import os
 import tempfile
@@ -28,10 +28,10 @@ from ..data.chat._formatter import ChatFormatter
 from ..data.readers._read import read_records
 from ..data.readers._records import Record, RowError
 from ..data.readers._sources import Source, find_sources, require_data
-from ..data.shapes._columns import UnknownColumns, find_layout
+from ..data.shapes._columns import UnknownColumns, find_layout, spelled
 from ..data.shapes._rows import Conversation, PromptOnly, rows_of
 from ._checks import choose_labels, scoring
-from ._held_out import training_of
+from ._held_out import Training, training_of
 from ..inference._generate import replies
 from ..inference._saved import saved_formatter, saved_model, spec_for, trained_model
 from ..models.families._family import positions
@@ -41,17 +41,23 @@ from ..run._sealed import atomic_write, weights_id
 # %% ../../nbs/evaluation/09_predict.ipynb #384f5fc6
 _ANSWERS = dict.fromkeys(["response", "chosen", "rejected", "label", "reasoning"], "none")
 
-# %% ../../nbs/evaluation/09_predict.ipynb #2d4719c6
-def _prompt_columns(names: list[str], trained: Columns, column: str | None) -> Columns:
+# %% ../../nbs/evaluation/09_predict.ipynb #628d2c11
+def _prompt_columns(names: list[str], trained: dict[str, str], column: str | None) -> Columns:
+    listed, spellings = ", ".join(map(repr, names[:30])), set(map(spelled, names))
     if column is not None and column not in names:
-        raise InputError(f"There is no column {column!r}. The columns are {', '.join(map(repr, names[:30]))}.")
+        raise InputError(f"There is no column {column!r}. The columns are {listed}.")
+    beside = {role: trained.get(role, "none") for role in ("context", "system")} if "prompt" in trained else {}
+    if lost := [name for name in beside.values() if name != "none" and spelled(name) not in spellings]:
+        raise InputError(f"The run's prompts were built with a column {lost[0]!r}. Add it, even if empty, to {listed}.")
+    own: dict[str, str] = {role: name for role, name in trained.items() if role in {"prompt", "messages"}}
     lone = [{"prompt": name} for name in names if len(names) == 1 or name.lower() == "text"]
-    for told in [{"prompt": column}] if column else [trained.model_dump(), {}, *lone]:
+    readings: list[dict[str, str]] = [{"prompt": column}] if column else [own, {}, *lone]
+    for told in readings:
         with suppress(UnknownColumns):
-            if find_layout(names, columns := Columns(**told | _ANSWERS)).shape in ("prompts only", "messages"):
+            if find_layout(names, columns := Columns(**told | beside | _ANSWERS)).shape in ("prompts only", "messages"):
                 return columns
     raise InputError(
-        f"Can't tell which column holds the prompts. The columns are {', '.join(map(repr, names[:30]))}. "
+        f"Can't tell which column holds the prompts. The columns are {listed}. "
         "Name it with --column (in Python, column=)."
     )
 
@@ -77,9 +83,11 @@ class _Table:
     def records(self) -> Iterator[Record]:
         return read_records(self.sources, self.data, lambda notice: None)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #6b00e371
-def _table(trained: DataSettings, path: Any, column: str | None, notify: Notify) -> _Table:
-    own = dict.fromkeys(["eval_path", "subset", "split", "eval_split", "sheet", "encoding", "limit"])
+# %% ../../nbs/evaluation/09_predict.ipynb #08369370
+def _table(
+    trained: DataSettings, training: Training, path: Any, column: str | None, sheet: str | None, notify: Notify
+) -> _Table:
+    own = dict.fromkeys(["eval_path", "subset", "split", "eval_split", "encoding", "limit"]) | {"sheet": sheet}
     hints = trained.columns.model_dump() | ({"prompt": column} if column else {})  # by which a header is found
     data = DataSettings.model_validate(
         trained.model_dump() | own | {"path": path, "template": "auto", "columns": hints}
@@ -92,9 +100,10 @@ def _table(trained: DataSettings, path: Any, column: str | None, notify: Notify)
         raise InputError(
             f"{path} has no rows under a header. Give a table; run.generate answers a file of plain lines."
         )
-    if taken := sorted(columns.keys() & {"prediction", "confidence"}):
+    if taken := sorted(columns.keys() & {"prediction", *["confidence"] * bool(training.labels)}):
         raise InputError(f"The file has a column called {taken[0]} already. Rename it, so that it isn't lost.")
-    told = _prompt_columns([name for name in columns if name], trained.columns, column)
+    read = training.columns or trained.columns.model_dump(exclude_none=True)
+    told = _prompt_columns([name for name in columns if name], read, column)
     return _Table(sources, data.model_copy(update={"columns": told}), list(columns), rows)
 
 # %% ../../nbs/evaluation/09_predict.ipynb #10de4e03
@@ -173,7 +182,7 @@ def _shortfalls(journal: Path, most: int) -> Iterator[str]:
     if ends["length"]:
         yield f"{counted(ends['length'], 'answer')} hadn't ended after max_new_tokens={most}, and are cut short."
 
-# %% ../../nbs/evaluation/09_predict.ipynb #afb34085
+# %% ../../nbs/evaluation/09_predict.ipynb #c7e580b9
 @contextmanager
 def predicted(
     folder: RunFolder,
@@ -182,6 +191,7 @@ def predicted(
     notify: Notify,
     *,
     column: str | None = None,
+    sheet: str | None = None,
     max_new_tokens: int = 256,
     overwrite: bool = False,
 ) -> Iterator[tuple[list[str], Rows]]:
@@ -190,7 +200,11 @@ def predicted(
     write = writer_for(target.name) if target else None
     if target and os.path.lexists(target) and not (overwrite and target.is_file()):
         raise InputError(f"{target} is there already. Give another name, or pass --overwrite (overwrite=True).")
-    table, labels = _table(folder.config().data, path, column, notify), training_of(folder).labels
+    if not (training := training_of(folder)).columns:
+        notify("The run's data is no longer at hand, so any labels aren't known, and the answers are generated freely.")
+    table, labels = _table(folder.config().data, training, path, column, sheet, notify), training.labels
+    if target and target.exists() and any(target.samefile(source.local()) for source in table.sources):
+        raise InputError(f"{target} is the file to predict, and a copy can't hold all that it may. Give another name.")
     sources = [source.identity(table.data) for source in table.sources]
     key = digest([weights_id(saved), sources, table.data.model_dump(), labels, max_new_tokens])[:12]
     with tempfile.TemporaryDirectory() as scratch:
@@ -204,11 +218,10 @@ def predicted(
         columns = [*table.columns, "prediction", *["confidence"] * bool(labels)]
         for line in _shortfalls(journal, max_new_tokens):
             notify(line)
-        with ExitStack() as until:
-            draft = until.enter_context(atomic_write(target)) if target else None
-            if write and draft:
+        if target and write:
+            with atomic_write(target) as draft:
                 write(draft, columns, lambda: _joined(journal, table, bool(labels)))
-            yield columns, lambda: _joined(journal, table, bool(labels))  # before `out` can replace the file itself
+        yield columns, lambda: _joined(journal, table, bool(labels))
         journal.unlink()
     if target:
         notify(f"Wrote {counted(table.rows, 'row')} to {target}")

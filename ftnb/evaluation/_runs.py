@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunsTable', 'table_of', 'runs_in', 'as_lines']
 
-# %% ../../nbs/evaluation/10_runs.ipynb #a85b3683
+# %% ../../nbs/evaluation/10_runs.ipynb #490eae44
 import math
 import os
 from collections.abc import Iterable
@@ -21,22 +21,27 @@ from ..config._config import learning_settings
 from ._findings import kept_data, run_evaluation
 from ..monitor._plots import as_png, plot_runs
 from ..run._earlier import runs_under
+from ..run._events import redacted
 from ..run._folder import RunFolder
 from ..run._sealed import SEAL, read_seal
 
-# %% ../../nbs/evaluation/10_runs.ipynb #750e977e
+# %% ../../nbs/evaluation/10_runs.ipynb #c7df3428
 class RunsTable(pd.DataFrame):  # type: ignore[misc]
     "A DataFrame with a row for each run. A notebook shows their curves below it."
 
     def curves(self) -> Figure:
         "Each run's held-out and training loss, on one plot."
-        return plot_runs({Path(path).name: RunFolder(path).events() for path in self["path"][:10]})
+        paths = list(self["path"][:10])
+        root = os.path.commonpath([Path(path).parent for path in paths])
+        return plot_runs({os.path.relpath(path, root): RunFolder(path).events() for path in paths})
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
+        if self.empty:
+            return None
         picture = f'<img alt="Loss, step by step" src="data:image/png;base64,{as_png(self.curves())}">'
         return f'<div class="tex2jax_ignore mathjax_ignore">{self.to_html()}{picture}</div>'
 
-# %% ../../nbs/evaluation/10_runs.ipynb #40b6387e
+# %% ../../nbs/evaluation/10_runs.ipynb #aaa084f6
 def _summary(folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
     "A run's figures, and its settings."
     status, record, config = folder.status(), folder.record(), folder.config()
@@ -46,17 +51,17 @@ def _summary(folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
     figures |= {"eval_loss": found["after"].get("loss"), "held_out": (config.objective, rows)}
     figures |= {"reward": found["after"].get("reward") if "answers_cut" in found["after"] else None}
     figures |= {"score": found["scores"]["measures"][0]["after"][0] if "scores" in found else None}
-    return figures, learning_settings(config) | {"preference.start_from": config.preference.start_from}
+    settings = learning_settings(config) | {"preference.start_from": config.preference.start_from}
+    for key in ("data.path", "data.eval_path") if kept else ():
+        if (file := Path(str(settings[key]))).parent == kept:
+            settings[key] = f"in memory ({(read_seal(file.parent) or {})['files'][file.name]['sha256'][:6]})"
+    return figures, {key: redacted(value) if isinstance(value, str) else value for key, value in settings.items()}
 
-# %% ../../nbs/evaluation/10_runs.ipynb #d73501c6
+# %% ../../nbs/evaluation/10_runs.ipynb #7bbfe74d
 def _rank(figures: dict[str, Any]) -> float:
-    return float(
-        -figures["reward"]
-        if figures["reward"] is not None
-        else math.inf
-        if figures["eval_loss"] is None
-        else figures["eval_loss"]
-    )
+    if figures["reward"] is not None:
+        return -float(figures["reward"])
+    return math.inf if figures["eval_loss"] is None else float(figures["eval_loss"])
 
 # %% ../../nbs/evaluation/10_runs.ipynb #d844d317
 def table_of(places: Iterable[Path], notify: Notify) -> RunsTable:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Interval', 'interval', 'scores_for', 'score_answers']
 
-# %% ../../nbs/evaluation/03_scores.ipynb #641ccbd2
+# %% ../../nbs/evaluation/03_scores.ipynb #905d5434
 import json
 import math
 import re
@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from functools import partial
+from operator import eq
 from statistics import fmean, stdev
 from typing import Any
 
@@ -63,12 +64,12 @@ _NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?"
 def _last_number(text: str) -> Decimal | None:
     return Decimal(found[-1].replace(",", "")) if (found := re.findall(_NUMBER, text)) else None
 
-# %% ../../nbs/evaluation/03_scores.ipynb #24a09c63
+# %% ../../nbs/evaluation/03_scores.ipynb #b1e03d86
 def scores_for(wanted: Sequence[str], has_labels: bool) -> dict[str, _Score]:
     "The scores that suit these answers, by name. The first is the main one."
     records = [_parsed(text) for text in wanted]
     if has_labels:
-        return {"Accuracy": lambda said, right: said == right}
+        return {"Accuracy": eq}
     if fmean(record is not None for record in records) >= 0.9:
         fields = Counter(name for record in records if isinstance(record, dict) for name in record)
         return {
@@ -76,9 +77,20 @@ def scores_for(wanted: Sequence[str], has_labels: bool) -> dict[str, _Score]:
             "Valid JSON": lambda said, right: _parsed(said) is not None,
             **{f"Field {name}": partial(_field_is_right, name) for name, _ in fields.most_common(12)},
         }
-    if fmean(bool(re.search(r"\d[.%]?$", text)) for text in wanted) >= 0.9:
+    if fmean(bool(re.search(rf"(^|[\s#=$€£]){_NUMBER}[.%]?$", text)) for text in wanted) >= 0.9:
         return {"Right final number": lambda said, right: _last_number(said) == _last_number(right)}
     return {"Text overlap (chrF)": lambda said, right: CHRF().sentence_score(said, [right]).score / 100}
+
+# %% ../../nbs/evaluation/03_scores.ipynb #c99780d7
+def _mean_score(
+    score: _Score, rows: Sequence[dict[str, Any]], model: str, against: str | None = None
+) -> Interval | None:
+    each = ([score(row[key], row["wanted"]) for key in (model, against) if key] for row in rows)
+    values = [
+        own - sum(other)
+        for own, *other in ([float(x) for x in pair if x is not None] for pair in each if None not in pair)
+    ]
+    return interval(values, bool(against)) if values else None
 
 # %% ../../nbs/evaluation/03_scores.ipynb #48d9fcb9
 def _f1s(said: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
@@ -86,7 +98,7 @@ def _f1s(said: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
     hits = Counter(one for one, other in zip(said, wanted, strict=True) if one == other)
     return {label: 2 * hits[label] / (given[label] + count) for label, count in sorted(right.items())}
 
-# %% ../../nbs/evaluation/03_scores.ipynb #2336443f
+# %% ../../nbs/evaluation/03_scores.ipynb #5d130f90
 def _macro_f1(rows: Sequence[dict[str, Any]], model: str, against: str | None = None) -> Interval:
     def of(some: Sequence[dict[str, Any]]) -> float:
         wanted = [row["wanted"] for row in some]
@@ -95,8 +107,9 @@ def _macro_f1(rows: Sequence[dict[str, Any]], model: str, against: str | None = 
 
     draws = np.random.RandomState(0).randint(len(rows), size=(400, len(rows)))
     low, high = np.percentile([of([rows[at] for at in draw]) for draw in draws], [2.5, 97.5]).tolist()
-    margin = 3 / (len(rows) + 3) * (low == high)  # every draw is alike when every answer is right, or wrong
-    return of(rows), max(low - margin, -1 if against else 0), min(high + margin, 1)
+    share, least, most = _mean_score(eq, rows, model, against) or (0, 0, 0)
+    low, high = min(low, (value := of(rows)) + least - share), max(high, value + most - share)
+    return value, max(low, -1 if against else 0), min(high, 1)
 
 # %% ../../nbs/evaluation/03_scores.ipynb #62afe179
 def _by_label(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -112,17 +125,6 @@ def _by_label(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 # %% ../../nbs/evaluation/03_scores.ipynb #fa33becb
 def _finished(rows: Sequence[dict[str, Any]], *models: str | None) -> list[dict[str, Any]]:
     return [row for row in rows if all(row.get(f"{model}_end") in ("stop", "length") for model in models if model)]
-
-# %% ../../nbs/evaluation/03_scores.ipynb #c99780d7
-def _mean_score(
-    score: _Score, rows: Sequence[dict[str, Any]], model: str, against: str | None = None
-) -> Interval | None:
-    each = ([score(row[key], row["wanted"]) for key in (model, against) if key] for row in rows)
-    values = [
-        own - sum(other)
-        for own, *other in ([float(x) for x in pair if x is not None] for pair in each if None not in pair)
-    ]
-    return interval(values, bool(against)) if values else None
 
 # %% ../../nbs/evaluation/03_scores.ipynb #aedc71e3
 def _measure(

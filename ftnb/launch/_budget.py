@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['steps_within', 'within_budget']
 
-# %% ../../nbs/launch/15_budget.ipynb #9ccafd55
+# %% ../../nbs/launch/15_budget.ipynb #723a581a
 import time
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from ..config._values import seconds
 from ._job import Job
 from ._resolve import ResolvedRun
 from ..objectives._objective import StepState
-from ..run._identity import as_asked
+from ..run._identity import LENGTH, as_asked
 from ..training._control import evaluation_interval
 from ..training._schedule import StepSchedule
 from ..training._step import TrainStep
@@ -36,11 +36,11 @@ def steps_within(left: float, step: float, evaluations: float) -> int:
     "How many steps of so many seconds fit in the time `left`, beside the seconds of all `evaluations`."
     return int((0.9 * left - min(120, 0.2 * left) - evaluations) / step)
 
-# %% ../../nbs/launch/15_budget.ipynb #5cdd55b6
+# %% ../../nbs/launch/15_budget.ipynb #9783f0d0
 def within_budget(
-    job: Job, run: ResolvedRun, train_step: TrainStep, started: float, notify: Notify
+    job: Job, run: ResolvedRun, train_step: TrainStep, done: int, started: float, notify: Notify
 ) -> tuple[Job, ResolvedRun]:
-    "Both, with no more steps than can be finished within `train.budget` of `started`, a `time.monotonic()`."
+    "Both, with no more steps beyond those `done` than fit in `train.budget`, which counts from `started`."
     budget, total = str(job.config.train.budget), run.schedule.total
     token = _seconds_a_token(run, train_step, allowance=0.03 * seconds(budget))
     step, every = token * run.train.lengths.sum() / run.schedule.per_epoch, evaluation_interval(run.settings, total)
@@ -55,12 +55,12 @@ def within_budget(
             f"train.budget={budget} leaves no time for a step, which takes {step:.2g} s, once the model is loaded and "
             "evaluated. Raise it, or lower data.eval_size."
         )
-    if steps >= total:
+    if (steps := done + steps) >= total:
         notify(f"A step takes about {step:.2g} s, so all {total:,} fit in train.budget={budget}.")
         return job, run
     notify(f"A step takes about {step:.2g} s, so train.budget={budget} allows {steps:,} of the {total:,} steps.")
     config = job.config.replace(train={"steps": steps})
-    resolved = job.identity.resolved | {"train.steps": [as_asked(job.asked, "train.steps"), steps]}
+    resolved = job.identity.resolved | {key: [as_asked(job.asked, key), as_asked(config, key)] for key in LENGTH}
     schedule = StepSchedule(len(run.train), config.train, config.data.shuffle)
     job = replace(job, config=config, identity=replace(job.identity, steps=steps, resolved=resolved))
     return job, replace(run, schedule=schedule)

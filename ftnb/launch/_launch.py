@@ -122,7 +122,7 @@ def _start_event(run: ResolvedRun, policy: ModelPolicy, step: int) -> StartEvent
 # %% ../../nbs/launch/06_launch.ipynb #aa18d8fb
 _SLOW_DISK = 50e6  # bytes a second
 
-# %% ../../nbs/launch/06_launch.ipynb #f9254c06
+# %% ../../nbs/launch/06_launch.ipynb #942cfd8a
 def _train(
     job: Job, start: ResumePoint, run: ResolvedRun, context: DistributedContext, emit: Emit, started: float
 ) -> None:
@@ -131,8 +131,8 @@ def _train(
         policy, run.objective, run.schedule.train.model_copy(update={"optimizer": run.setup.optimizer})
     )
     run.objective.restore({})
-    if job.config.train.budget and not start.checkpoint:
-        job, run = within_budget(job, run, train_step, started, lambda text: emit(NoticeEvent(text)))
+    if job.config.train.budget and not (start.checkpoint and start.record and start.record.steps >= job.identity.steps):
+        job, run = within_budget(job, run, train_step, start.step, started, lambda text: emit(NoticeEvent(text)))
     progress = context.in_turns(lambda: load_state(start.checkpoint, train_step) if start.checkpoint else Progress(), 0)
     context.on_main(lambda: store(job, start, run))
 

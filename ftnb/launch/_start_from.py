@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StartingAdapter', 'starting_adapter', 'with_starting_settings']
 
-# %% ../../nbs/launch/01_start_from.ipynb #739cf5e5
+# %% ../../nbs/launch/01_start_from.ipynb #b793fcef
 import json
 import os
 import re
@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from .._errors import InputError
 from ..config._config import Config
 from ..data.shapes._rows import read_rows
+from ..run._earlier import named_run
 from ..run._folder import RunFolder, open_run
 from ..run._sealed import SEAL, read_seal, sha256_of
 
@@ -74,7 +75,7 @@ def _peft_settings(place: Path) -> Config:
     model = {"name": saved.get("base_model_name_or_path"), "revision": saved.get("revision")}
     return Config(model=model, lora=lora)
 
-# %% ../../nbs/launch/01_start_from.ipynb #e255798a
+# %% ../../nbs/launch/01_start_from.ipynb #2e22e9c7
 def starting_adapter(config: Config) -> StartingAdapter | None:
     "What `preference.start_from` names, if it is set."
     if config.preference.start_from is None:
@@ -93,6 +94,9 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
         raise InputError(f"{saved} is a whole model, not an adapter. Set model.name={saved}, without start_from.")
     if not (saved / _WEIGHTS).is_file():
         raise InputError(f"{saved} has lost {_WEIGHTS}. Copy it again, or start from a checkpoint.")
+    if (own := named_run(config)) and own.adapter and sha256_of(saved / _WEIGHTS) != own.adapter:
+        kept = run.path.glob(f"results/*/adapter/{_WEIGHTS}")  # the earlier run may have been extended since
+        saved = next((file.parent for file in kept if sha256_of(file) == own.adapter), saved)
     return StartingAdapter(saved, run.config(), record.weights or record.config.model.name)
 
 # %% ../../nbs/launch/01_start_from.ipynb #8c2fe1e2
@@ -102,7 +106,19 @@ _INHERITED = (
     *("data.template", "data.role_templates", "data.system", "data.system_marker"),
 )
 
-# %% ../../nbs/launch/01_start_from.ipynb #5356f4cd
+# %% ../../nbs/launch/01_start_from.ipynb #897eb593
+def _inheriting(config: Config, then: Config, keys: list[str]) -> Config:
+    "`config`, with the values of `then` for those of `keys` that it leaves at their defaults."
+    values = {key: [attrgetter(key)(one) for one in (then, config, Config())] for key in keys}
+    return config.replace(
+        **{
+            key: old.model_dump() if key == "data.role_templates" else old
+            for key, (old, new, default) in values.items()
+            if new == default != old
+        }
+    )
+
+# %% ../../nbs/launch/01_start_from.ipynb #fd5c1681
 def _with_base_as_model(config: Config) -> Config:
     place = Path(config.model.name or "").expanduser().absolute()
     if not config.model.name or not os.path.isdir(place) or (place / "config.json").exists():  # noqa: PTH112
@@ -114,7 +130,8 @@ def _with_base_as_model(config: Config) -> Config:
     if run.exists and run.config().method != "lora":
         if (whole := run.result()) is None:
             raise InputError(f"The run in {place} isn't finished. Finish it, or name one of its checkpoints/step-N.")
-        return config.replace(model={"name": whole})
+        writing = [key for key in _INHERITED if key.startswith("data.") or key == "model.tokenizer"]
+        return _with_columns(_inheriting(config.replace(model={"name": whole}), run.config(), writing), run.config())
     if config.preference.start_from:
         raise InputError("Both model.name and preference.start_from name an adapter to train further. Remove one.")
     return config.replace(model={"name": None}, preference={"start_from": place})
@@ -128,23 +145,22 @@ def _with_columns(config: Config, then: Config) -> Config:
             return same
     return config
 
-# %% ../../nbs/launch/01_start_from.ipynb #0d22af93
+# %% ../../nbs/launch/01_start_from.ipynb #94d4f216
 def with_starting_settings(config: Config) -> Config:
     "`config`, with the settings that it leaves at their defaults taken from the run that it starts from."
     if (earlier := starting_adapter(config := _with_base_as_model(config))) is None:
         return config
-    then, usual, changes = earlier.config, Config(), {}
+    then = earlier.config
     if config.method != "lora":
         raise InputError(
             f"method={config.method} can't train the adapter in {earlier.adapter} further. "
             "Export it with `ftnb export --to merged`, and name that as the model."
         )
-    for key in (*_FIXED, *_INHERITED):
-        old, new, default = (attrgetter(key)(one) for one in (then, config, usual))
-        if key in _FIXED and new not in (old, default):
+    for key in _FIXED:
+        old, new, default = (attrgetter(key)(one) for one in (then, config, Config()))
+        if new not in (old, default):
             raise InputError(f"{key} is {new}, but the adapter in {earlier.adapter} has {old}. Remove {key}.")
-        if new == default != old:
-            changes[key] = old.model_dump() if key == "data.role_templates" else old
-    if config.model.name in (None, then.model.name) and then.model.revision and not config.model.revision:
-        changes["model.revision"] = then.model.revision
-    return _with_columns(config.replace(**changes), then)
+    config = _inheriting(config, then, [*_FIXED, *_INHERITED])
+    if config.model.name == then.model.name and then.model.revision and not config.model.revision:
+        config = config.replace(model={"revision": then.model.revision})
+    return _with_columns(config, then)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['grid_configs', 'run_sweep']
 
-# %% ../../nbs/launch/16_sweep.ipynb #e42dbcbe
+# %% ../../nbs/launch/16_sweep.ipynb #62ffd2a8
 import os
 import re
 import signal
@@ -23,7 +23,7 @@ from typing import Any
 from .._cache import digest
 from .._errors import InputError, Notify
 from ..config._callables import importable
-from ..config._config import BARE, Config, learning_settings
+from ..config._config import Config, learning_settings
 from ..config._preference import BUILT_IN_REWARDS
 from ..hardware._machine import Hardware, detect
 from ..hardware._platform import runs_root
@@ -40,7 +40,7 @@ def _folder_name(values: Mapping[str, Any]) -> str:
     name = re.sub(r"[^\w.=,+-]+", "_", whole)
     return name if name == whole and len(name) <= 80 else f"{name[-70:]}-{digest(whole)[:6]}"
 
-# %% ../../nbs/launch/16_sweep.ipynb #f38ac7b1
+# %% ../../nbs/launch/16_sweep.ipynb #9442f5a8
 def grid_configs(config: Config, grid: Mapping[str, Any], root: Path) -> list[Config]:
     "A config for each combination, each with a folder of its own."
     if not isinstance(grid, Mapping) or not grid:
@@ -51,10 +51,15 @@ def grid_configs(config: Config, grid: Mapping[str, Any], root: Path) -> list[Co
     if not all(choices) or "run.output" in grid:
         raise InputError("Each setting of a sweep needs a value or more, and run.output can't be one of them.")
     place = Path(config.run.output or root / f"sweep-{name_stem(config)}-{digest(learning_settings(config))[:8]}")
+    if RunFolder(place).exists:
+        raise InputError(f"{place} is a run, and can't hold a sweep's. Set run.output to another folder.")
+    if "train.epochs" in grid and config.train.steps:
+        raise InputError("train.steps is set, and would cut short each value of train.epochs. Remove it.")
     configs = {}
-    for each in (to_config(config, dict(zip(grid, values, strict=True))) for values in product(*choices)):
-        # Named by the values as the config holds them, so that 2e-4 and 0.0002 are one run.
-        name = _folder_name({key: attrgetter(f"{key}.{BARE[key]}" if key in BARE else key)(each) for key in grid})
+    for values in (dict(zip(grid, each, strict=True)) for each in product(*choices)):
+        each = to_config(config, values)
+        held = {key: attrgetter(key)(each) for key in grid}  # as numbers, 2e-4 and 0.0002 are one run
+        name = _folder_name(values | {key: value for key, value in held.items() if isinstance(value, int | float)})
         configs[name] = each.replace(run={"output": place / name})
     return list(configs.values())
 

@@ -9,12 +9,13 @@ __all__ = ['converted']
 import re
 from typing import Any
 
-# %% ../../nbs/run/13_format_1.ipynb #2867cf7b
+# %% ../../nbs/run/13_format_1.ipynb #2fe58d10
 _RULES = {
     "split_by": "row",
     "unknown_roles": "system",
     "weight_keys": ["weight/train/loss_weight"],
     "special_tokens": "parse",
+    "replay": 0,
 }
 _DEFAULTS = _RULES | {"max_length": 2048, "too_long": "truncate"}
 

@@ -45,7 +45,7 @@ def as_asked(config: Config, key: str) -> Any:
 # %% ../../nbs/run/07_identity.ipynb #8362d653
 LENGTH = ("train.epochs", "train.steps")
 
-# %% ../../nbs/run/07_identity.ipynb #af0cc3d1
+# %% ../../nbs/run/07_identity.ipynb #652c5e61
 def as_begun(config: Config, record: RunRecord) -> Config:
     "`config` with the choices that were made for the run in `record`."
     if (config.objective, config.method) != (record.config.objective, record.config.method):
@@ -53,6 +53,8 @@ def as_begun(config: Config, record: RunRecord) -> Config:
     taken = {key: then for key, (asked, then) in record.resolved.items() if as_asked(config, key) == asked}
     if not taken.keys() >= set(LENGTH):  # a new length, by either setting, takes the place of both
         taken = {key: then for key, then in taken.items() if key not in LENGTH}
+    elif config.train.budget != record.config.train.budget:  # the steps are settled again
+        del taken["train.steps"]
     if config.model.name != record.config.model.name:
         taken.pop("model.revision", None)
     return config.replace(**taken)
@@ -67,10 +69,10 @@ def defaults_taken(asked: Config) -> dict[str, list[Any]]:
     own = {key: value for key, value in settings if key.count(".") == 1 and key not in _SOURCES}
     return {key: [None, value] for key, value in own.items() if value is not None and as_asked(asked, key) is None}
 
-# %% ../../nbs/run/07_identity.ipynb #3d1bde2a
+# %% ../../nbs/run/07_identity.ipynb #f5e5c229
 def _essentials(config: Config, known_by_weights: bool) -> dict[str, Any]:
     settings = learning_settings(config)
-    for key in (*_SOURCES, *LENGTH, *["model.name"] * known_by_weights):
+    for key in (*_SOURCES, *LENGTH, "train.budget", *["model.name"] * known_by_weights):
         settings.pop(key, None)
     if isinstance(settings.get("lora.targets"), list):
         settings["lora.targets"] = sorted(settings["lora.targets"])

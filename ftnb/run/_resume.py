@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ResumePoint', 'find_start', 'begin']
 
-# %% ../../nbs/run/10_resume.ipynb #cb340230
+# %% ../../nbs/run/10_resume.ipynb #3721ff16
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from ._checkpoints import checkpoint_path, copy_checkpoint, set_aside, verified
 from ._earlier import has_work, resume_place, runs_under
 from ._events import LogEntry
 from ._folder import BEST, RESULTS, RunFolder, ending, missing_file
-from ._identity import Identity, differences
+from ._identity import LENGTH, Identity, differences
 from ._record import RunRecord, checkpoints_in, read_record, storable, write_record
 from ._result_at_top import remove_from_top
 from ._results import SET_ASIDE, clear, copy_model, keep_best, note_step
@@ -177,14 +177,16 @@ def _bring_in(folder: RunFolder, checkpoint: Path, step: int, record: RunRecord)
         keep_best(folder, lambda draft: copy_model(lowest, draft), notes["at_step"], notes["loss"])
     copy_checkpoint(checkpoint, folder)
 
-# %% ../../nbs/run/10_resume.ipynb #7f2e0558
+# %% ../../nbs/run/10_resume.ipynb #031b8b29
 def begin(folder: RunFolder, start: ResumePoint, config: Config, identity: Identity) -> None:
     "Makes a claimed folder ready to train from `start`. `config` has its quantisation and precision resolved."
     if start.record is None:
         remove_from_top(folder)
         clear(folder, config.run.start_over)
     elif start.checkpoint:
-        identity = replace(identity, origin=start.record.origin, resolved=identity.resolved | start.record.resolved)
+        length = {key: pair for key, pair in identity.resolved.items() if key in LENGTH and config.train.budget}
+        resolved = identity.resolved | start.record.resolved | length
+        identity = replace(identity, origin=start.record.origin, resolved=resolved)
     note_step(folder)
     for step, path in checkpoints_in(folder.path).items():
         if step > start.step:  # `find_start` skipped it
