@@ -258,7 +258,7 @@ def dequantized(folder):
 @pytest.mark.parametrize("stored", STORED)
 def test_a_quantised_base_is_read_as_stock_reads_it(stored, device):
     model = stirred(load_model(spec(base := STORED[stored]()), device))
-    expected = stock_step(as_stock(model, base, device, **dequantized(base)), EXAMPLES)
+    expected = stock_step(as_stock(model, base, device, **dequantized(base)).float(), EXAMPLES)
     assert_same_step(*tuned_steps(model, torch.float32, FITS[:1]), expected)
 
 

@@ -38,7 +38,7 @@ def _draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
 def _cache_in(output: Any) -> dict[str, Any]:
     return {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
 
-# %% ../../nbs/inference/01_sample.ipynb #dfc4e9e3
+# %% ../../nbs/inference/01_sample.ipynb #49ed7768
 @torch.no_grad()
 def sample_answers(
     model: LogProbModel,
@@ -49,7 +49,7 @@ def sample_answers(
 ) -> list[list[int]]:
     "An answer for each of `prompts`, which may repeat, drawn by its row of `uniforms`. `forward` calls `model.decode`."
     runs = [list(places) for _, places in groupby(range(len(prompts)), lambda at: len(prompts[at]))]
-    if runs[1:] and (model.mixers or not model.kernels.flat):
+    if runs[1:] and (model.has_mixers or not model.kernels.flat):
         apart = (sample_answers(model, forward, prompts[run[0] : run[-1] + 1], uniforms[run], sampling) for run in runs)
         return [answer for answers in apart for answer in answers]
     distinct = {prompt.tobytes(): prompt for prompt in prompts}

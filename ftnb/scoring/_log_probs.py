@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'Scores', 'KernelConfig', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #f0b154bd
+# %% ../../nbs/scoring/03_log_probs.ipynb #d98869c4
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,7 +24,7 @@ from ..data._groups import Example
 from ..kernels._attention import ATTENTION, PADDED_ATTENTION
 from ..kernels._head import chunked_log_probs
 from ..kernels._layers import lean_layers, patch_forward
-from ..kernels._mixers import mix_apart
+from ..kernels._mixers import with_mixers_apart
 from ..kernels._scaled import is_scaled
 from ..kernels._tree import PackedLayout
 from ..models._load import Model
@@ -74,7 +74,7 @@ def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #b4f41b62
+# %% ../../nbs/scoring/03_log_probs.ipynb #fdfd241f
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -91,11 +91,11 @@ class LogProbModel(nn.Module):
         # Only the text model's attention is replaced. Set past `nn.Module`, which would list its weights twice.
         self._text: Any
         vars(self)["_text"] = decoder if isinstance(decoder, PreTrainedModel) else bare
-        self.mixers = [mixer for layer in self.layers for mixer in family_of(bare.config).mixers(layer)]
+        mixers = [family_of(bare.config).mixers(layer) for layer in self.layers]
+        self.has_mixers = any(mixers)
         for index, layer in enumerate(self.layers):
-            patch_forward(layer, partial(self._layer, index, layer.forward), self._until)
-        for mixer in self.mixers if kernels.flat else ():
-            patch_forward(mixer, partial(mix_apart, mixer.forward), self._until)
+            forward = partial(with_mixers_apart, layer.forward, mixers[index]) if mixers[index] else layer.forward
+            patch_forward(layer, partial(self._layer, index, forward), self._until)
         if kernels.lean:
             lean_layers(model, torch.float32 if self.scaled else dtype, self._until)
         own = self._own_attention = self._text.config._attn_implementation
