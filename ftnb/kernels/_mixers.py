@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 from ._layers import patch_forward
 from ._tree import PackedLayout
 
-# %% ../../nbs/kernels/07_mixers.ipynb #aeffa3d4
+# %% ../../nbs/kernels/07_mixers.ipynb #f4ed3daf
 def _mix_apart(
-    forward: Callable[..., Tensor], layout: PackedLayout, hidden_states: Tensor, *_: Any, **__: Any
+    forward: Callable[..., Tensor], layout: PackedLayout, /, hidden_states: Tensor, *_: Any, **__: Any
 ) -> Tensor:
     (batches, places), row = layout.padded, hidden_states.squeeze(0)
 
