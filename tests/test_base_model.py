@@ -62,10 +62,12 @@ def test_before_is_the_starting_adapter_as_it_was_then(tiny):
     run = train(tiny, objective="dpo", data=PAIRS, preference={"start_from": "first"})
     train(tiny, "first", steps=4, lr=1e-2)
     assert run.evaluate(ROWS[8:], limit=0)["before"]["loss"] == pytest.approx(expected, abs=1e-5)
+    for steps, start in [(2, "first"), (3, "first/results/step-1")]:
+        longer = train(tiny, steps=steps, objective="dpo", data=PAIRS, preference={"start_from": start})
+        assert longer.metrics("start")[-1]["step"] == steps - 1
+    shutil.rmtree("first/results")
     with pytest.raises(ftnb.InputError, match="another reference"):
-        train(tiny, steps=2, objective="dpo", data=PAIRS, preference={"start_from": "first"})
-    longer = train(tiny, steps=2, objective="dpo", data=PAIRS, preference={"start_from": "first/results/step-1"})
-    assert longer.metrics("start")[-1]["step"] == 1
+        train(tiny, steps=4, objective="dpo", data=PAIRS, preference={"start_from": "first"})
     shutil.rmtree("first")
     assert run.evaluate(ROWS[8:], limit=0)["before"]["loss"] == pytest.approx(expected, abs=1e-5)
 
