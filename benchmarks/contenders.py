@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import ftnb
-from ftnb.data.shapes._rows import read_rows
+from ftnb.data.shapes._read_rows import read_rows
 from ftnb.evaluation._held_out import config_data
 from ftnb.hardware._machine import choose_precision, detect
 from ftnb.models._spec import DTYPES

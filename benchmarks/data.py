@@ -57,7 +57,7 @@ def with_trl(path, cache):
     from trl import SFTConfig, SFTTrainer
 
     from ftnb.config._data import DataSettings
-    from ftnb.data.shapes._rows import read_rows
+    from ftnb.data.shapes._read_rows import read_rows
     from ftnb.models._tiny import tiny_model
 
     datasets.disable_progress_bars()

@@ -14,7 +14,7 @@ from contenders import DATA, MODEL
 
 import ftnb
 from ftnb.config._pairs import with_pairs
-from ftnb.data.shapes._rows import read_rows
+from ftnb.data.shapes._read_rows import read_rows
 from ftnb.launch._arguments import to_config
 
 

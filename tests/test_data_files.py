@@ -22,7 +22,7 @@ import ftnb
 from ftnb import Config, InputError
 from ftnb.config._data import DataSettings
 from ftnb.data import _prepare
-from ftnb.data.shapes._rows import read_rows
+from ftnb.data.shapes._read_rows import read_rows
 from ftnb.evaluation._held_out import config_data
 from ftnb.launch._arguments import to_config
 from ftnb.models._tiny import save_tiny, tiny_model, tiny_tokenizer

@@ -92,7 +92,7 @@ def test_a_tree_needs_no_more_than_was_planned_for_its_micro_batch(family, recom
     setup, memory = Setup(spec_of(ftnb.Config(model=family["llama"]))), MemorySettings(1200, recompute)
     tree = random_examples([630] * 16, prefix=600)
     write_groups(tmp_path, [CacheEntry(Group([one]), row) for row, one in enumerate(tree)])
-    worst = worst_case(Groups(tmp_path), StepSchedule(16, TrainSettings(batch_size=16)), Workload())
+    worst = worst_case(Groups(tmp_path), StepSchedule([1] * 16, TrainSettings(batch_size=16)), Workload())
     planned = Estimator().memory(setup, Hardware(), worst, memory).peak
     monkeypatch.setattr("ftnb.training._setup.best_kernels", lambda *_: KernelConfig(gpu=gpu))
     unshared = [Example(one.ids, np.where(np.arange(630) < 600, -100, one.ids)) for one in tree]

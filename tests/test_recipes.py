@@ -103,7 +103,7 @@ def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, 
 
     # The first step's loss is that of the base with YaRN, and measurably not that of the base without.
     examples = sequences_in(config_data(run.config, print).train)
-    rows = [torch.tensor(examples[index].ids)[None].long() for index in StepSchedule(16, run.config.train)[1]]
+    rows = [torch.tensor(examples[index].ids)[None].long() for index in StepSchedule([1] * 16, run.config.train)[1]]
     assert abs(stock_loss(with_yarn, rows) - losses("run")[0]) < 0.005  # bf16's rounding
     assert abs(stock_loss(without, rows) - losses("run")[0]) > 0.015
 

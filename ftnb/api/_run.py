@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #066d53da
+# %% ../../nbs/api/01_run.ipynb #6843832b
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -77,25 +77,28 @@ class Run:
 
         return compare(self._folder)
 
-    def chat(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
-        "The trained model's answer to a message, or to a list of them with roles."
+    def chat(self, prompt: str | list[dict[str, Any]] | dict[str, Any], *, max_new_tokens: int = 256) -> str:
+        "The trained model's answer to a message, to a list of them with roles, or to a row with the run's columns."
         return self.generate([prompt], max_new_tokens=max_new_tokens)[0]
 
     def generate(
         self,
-        prompts: Iterable[str | list[dict[str, Any]]] | str | PathLike[str],
+        prompts: Iterable[str | list[dict[str, Any]] | dict[str, Any]] | str | PathLike[str],
         *,
         max_new_tokens: int = 256,
         temperature: float = 0,
         raw: bool = False,
     ) -> list[str]:
-        """An answer for each prompt in a list, or each row of a file, in order. They are worked out in batches.
+        """An answer for each prompt in a list, or each row of a table or a file, in order.
 
         With `raw`, each prompt is text to go on from, and no chat template is applied.
         """
         from ftnb.inference._chat import generate
 
-        return generate(self._folder, prompts, max_new_tokens, temperature, raw, say)
+        has_rows = isinstance(prompts, list) and any(isinstance(row, dict) and "role" not in row for row in prompts)
+        is_table = has_rows or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
+        asked: Any = self._as_path(prompts) if is_table else prompts
+        return generate(self._folder, asked, max_new_tokens, temperature, raw, say)
 
     def predict(
         self,

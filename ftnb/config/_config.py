@@ -46,9 +46,34 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any], top: bool = True
         result[key] = merged(result[key], value, top=False) if both_sections else value
     return result
 
-# %% ../../nbs/config/06_config.ipynb #8427721a
+# %% ../../nbs/config/06_config.ipynb #e5dd3513
+_MAX_DEPTH = 50
+
+# %% ../../nbs/config/06_config.ipynb #bafcbc2b
 class StrictLoader(yaml.SafeLoader):
-    "A safe loader that refuses a repeated key."
+    "A safe loader that refuses a repeated key, and settings that are endless or vast once their aliases are followed."
+
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._depth, self._extents = 0, dict[yaml.Node, tuple[int, int]]()  # each whole node's size and height
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event, self._depth = self.peek_event(), self._depth + 1  # type: ignore[no-untyped-call]
+        if self._depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it is over {_MAX_DEPTH} levels deep", problem_mark=event.start_mark)
+        node: Any = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            pairs = node.value if isinstance(node, yaml.MappingNode) else [node.value] * isinstance(node.value, list)
+            extents = [self._extents[child] for children in pairs for child in children] or [
+                (len(node.value) // 100, 0)
+            ]
+            self._extents[node] = 1 + sum(size for size, _ in extents), 1 + max(height for _, height in extents)
+        self._depth -= 1
+        if node not in self._extents:
+            raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=event.start_mark)
+        if self._extents[node][0] > 100_000 or self._extents[node][1] > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem="with its aliases it is too large", problem_mark=event.start_mark)
+        return node  # type: ignore[no-any-return]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

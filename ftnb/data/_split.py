@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SplitKey', 'split', 'TrainedPrompts', 'sample']
 
-# %% ../../nbs/data/02_split.ipynb #9e298724
+# %% ../../nbs/data/02_split.ipynb #0ddbd4d3
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,13 +44,21 @@ def _order(rows: int, seed: int) -> NDArray[np.intp]:
     # This generator's stream is frozen, so a run resumed under a newer numpy holds out the same rows.
     return np.argsort(np.random.RandomState(seed).permutation(rows))
 
-# %% ../../nbs/data/02_split.ipynb #d35a41ea
-def _drawn(keys: NDArray[Any], size: float, seed: int) -> NDArray[np.bool_]:
+# %% ../../nbs/data/02_split.ipynb #3c21185e
+def _spread(order: NDArray[np.intp], kinds: NDArray[Any]) -> NDArray[np.intp]:
+    _, kind, counts = np.unique(kinds[order], return_inverse=True, return_counts=True)
+    rank = np.empty(len(order))
+    rank[np.argsort(kind, kind="stable")] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return order[np.argsort((rank + 0.5) / counts[kind], kind="stable")]
+
+# %% ../../nbs/data/02_split.ipynb #38eca4ae
+def _drawn(keys: NDArray[Any], size: float, seed: int, labels: NDArray[Any] | None = None) -> NDArray[np.bool_]:
     "A mask over the rows, for `size` of them: a share, or a count."
     room = min(max(1, round(size * len(keys))), len(keys) - 1) if 0 < size < 1 else size
     if room <= 0 or not len(keys):
         return np.zeros(len(keys), bool)
-    kinds, firsts, counts = np.unique(keys[_order(len(keys), seed)], return_index=True, return_counts=True)
+    order = _order(len(keys), seed) if labels is None else _spread(_order(len(keys), seed), labels)
+    kinds, firsts, counts = np.unique(keys[order], return_index=True, return_counts=True)
     taken = []
     for at in np.argsort(firsts):
         if counts[at] <= room:
@@ -58,18 +67,45 @@ def _drawn(keys: NDArray[Any], size: float, seed: int) -> NDArray[np.bool_]:
                 break
     return np.isin(keys, kinds[taken or [counts.argmin()]])
 
-# %% ../../nbs/data/02_split.ipynb #c912962c
-def split(groups: Groups, data: DataSettings, seed: int) -> tuple[Groups, Groups]:
-    "The groups to train on and those to hold out. Both keep the order of the file."
-    keys, size = _keys(groups, _split_key(groups, data)), data.eval_size
-    if size and 0 < len(keys) <= size:
-        raise InputError(
-            f"data.eval_size is {size}, which leaves none of the {len(keys):,} rows to train on. Lower it."
-        )
-    usual = max(0, len(keys) - data.train_size) if data.train_size else min(len(keys) // 20, 200)
-    trained = ~(held := _drawn(keys, usual if size is None else size, seed))
+# %% ../../nbs/data/02_split.ipynb #ce3a65e7
+def _sizes(rows: NDArray[Any], size: float | None) -> list[float]:
+    "How much to hold out of sources with so many `rows`."
+    if size is None:
+        return [min(max(count // 20, count >= 10 and len(rows) > 1), 200) for count in rows.tolist()]
+    if size < 1:
+        return [size] * len(rows)
+    sizes, order = np.zeros(len(rows), int), np.arange(rows.sum())
+    sizes[: int(size)] = (rows > 1)[: int(size)]
+    sources = np.repeat(np.arange(len(rows)), rows - sizes)
+    rest = sources[_spread(order[: len(sources)], sources)[: int(size) - sizes.sum()]]
+    return list((sizes + np.bincount(rest, minlength=len(rows))).tolist())
+
+# %% ../../nbs/data/02_split.ipynb #db42e209
+def _held_out(
+    groups: Groups, data: DataSettings, size: float | None, seed: int, labelled: Container[int]
+) -> NDArray[np.bool_]:
+    sources = groups.entries if data.split_by == "prompt" else np.zeros(len(groups), int)
+    held, rows = np.zeros(len(groups), bool), np.bincount(sources)
+    for entry, own_size in zip(np.flatnonzero(rows).tolist(), _sizes(rows[rows > 0], size), strict=True):
+        own = groups if rows[entry] == len(groups) else groups.only(sources == entry)
+        labels = own.answers if entry in labelled and data.split_by == "prompt" else None
+        keys = _keys(own, key := _split_key(own, data))
+        drawn = _drawn(keys, own_size, seed, labels)
+        held[sources == entry] |= drawn
+        if own is not groups and key != "row":  # another source may ask the same
+            held |= np.isin(_keys(groups, key), keys[drawn])
+    return held
+
+# %% ../../nbs/data/02_split.ipynb #d13f759f
+def split(groups: Groups, data: DataSettings, seed: int, labelled: Container[int] = ()) -> tuple[Groups, Groups]:
+    "The groups to train on and those to hold out, in file order. `labelled` sources have labels for answers."
+    rows, size = len(groups), data.eval_size
+    if size and 0 < rows <= size:
+        raise InputError(f"data.eval_size is {size}, which leaves none of the {rows:,} rows to train on. Lower it.")
+    size = max(0, rows - data.train_size) if data.train_size and size is None else size
+    trained = ~(held := _held_out(groups, data, size, seed, labelled))
     if data.train_size:
-        order = _order(len(keys), seed)
+        order = _order(rows, seed)
         trained[order[trained[order]][: -data.train_size]] = False
     return groups.only(trained), groups.only(held)
 
@@ -90,7 +126,11 @@ class TrainedPrompts:
         "Those of `groups` that weren't seen."
         return groups.only(~np.isin(_keys(groups, self.split_key), self.keys))
 
-# %% ../../nbs/data/02_split.ipynb #27e93ddd
-def sample(groups: Groups, size: float | None, seed: int) -> Groups:
+# %% ../../nbs/data/02_split.ipynb #6c11a9bf
+def sample(groups: Groups, size: float | None, seed: int, has_labels: bool = False) -> Groups:
     "A share or a count of the rows, or with no `size` all of them."
-    return groups.only(_drawn(_keys(groups, "row"), size, seed)) if size else groups
+    return (
+        groups.only(_drawn(_keys(groups, "row"), size, seed, groups.answers if has_labels else None))
+        if size
+        else groups
+    )

@@ -98,12 +98,13 @@ def _objectives(folder: RunFolder, data: HeldOut, limit: int, notes: list[str]) 
             notes.append(f"No reward was measured: {error}")
     return [(objective, groups) for objective, groups in found if groups]
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #9c5a048a
+# %% ../../nbs/evaluation/07_evaluate.ipynb #1ab32f03
 def _measures(model: Model, folder: RunFolder, work: Sequence[tuple[Objective, list[Group]]]) -> dict[str, Any]:
     config, figures = folder.config(), dict[str, Any]()
     with scoring(model, config, work[0][1][0].sequences[0].ids) as policy:
         for objective, groups in work:
-            figures |= figures_of(measure(policy, objective, groups, StepState(seed=config.train.seed)).metrics)
+            outcome = measure(policy, objective, groups, StepState(seed=config.train.seed))
+            figures |= figures_of(outcome.metrics) | ({"sources": outcome.sources} if outcome.sources else {})
     return figures
 
 # %% ../../nbs/evaluation/07_evaluate.ipynb #5bad7c80

@@ -78,7 +78,7 @@ def run_warnings(folder: RunFolder, found: Evaluation, step: int, expects_gain: 
     warnings = warnings or (_too_short(found["after"], step) if "perplexity" in found["after"] else [])
     return _audit(folder)["warnings"] + warnings
 
-# %% ../../nbs/evaluation/02_findings.ipynb #ca44a1c0
+# %% ../../nbs/evaluation/02_findings.ipynb #49dd5d74
 def run_evaluation(folder: RunFolder, finished: bool) -> Evaluation:
     "The run's logged held-out figures, joined with its saved answers and its warnings."
     events, result = folder.events(), folder.result()
@@ -87,6 +87,7 @@ def run_evaluation(folder: RunFolder, finished: bool) -> Evaluation:
     found: Evaluation = {"answers": [], "notes": []} | (saved_answers(folder) if finished else {})
     for when, event in (("before", evals.get(0)), ("after", evals.get(step) if step else None)):
         found[when] = figures_of(event or {}) | found.get(when, {})
+        found[when] |= {"sources": sources} if (sources := (event or {}).get("sources")) else {}
     return found | {"warnings": run_warnings(folder, found, step, finished), "data": _audit(folder)["summary"]}
 
 # %% ../../nbs/evaluation/02_findings.ipynb #6869728d
@@ -181,10 +182,10 @@ def _cell(figures: dict[str, Any], key: str) -> str:
         return f"{value:.1%}"
     return format(value, ".3f" if abs(value) < 100 else ",.0f" if abs(value) < 1e9 else ".1e")
 
-# %% ../../nbs/evaluation/02_findings.ipynb #ccbef758
+# %% ../../nbs/evaluation/02_findings.ipynb #88fa142b
 def table(found: Evaluation) -> list[tuple[str, str, str]]:
     "Each measure's name, and its value before and after, as text."
-    keys = (found["after"] | found["before"]).keys() - {"answered", "short"}
+    keys = (found["after"] | found["before"]).keys() - {"answered", "short", "sources"}
     order = [key for key in _LABELS if key in keys] + sorted(keys - _LABELS.keys())
     return [(_LABELS.get(key, key), _cell(found["before"], key), _cell(found["after"], key)) for key in order]
 
@@ -218,12 +219,14 @@ def score_table(found: Evaluation) -> list[list[str]]:
     rows = [[each["name"], *(_range(each.get(key), key == "gain") for key in keys)] for each in measures]
     return [["", *map(_MODELS.__getitem__, keys)], *rows] if rows else []
 
-# %% ../../nbs/evaluation/02_findings.ipynb #f2ea3c1c
+# %% ../../nbs/evaluation/02_findings.ipynb #cdb5c5a1
 def remarks(found: Evaluation) -> list[str]:
-    "The commonest confusions, and what was forgotten, in sentences."
+    "The commonest confusions, each source's loss, and what was forgotten, in sentences."
     wrong = found.get("scores", {}).get("confusions", ())
     pairs = "; ".join(f"{each['said'][:60]!r} for {each['wanted']!r} ({each['rows']})" for each in wrong)
     lines = [f"Commonest confusions: {pairs}."] if wrong else []
+    before, after = (found.get(when, {}).get("sources", {}) for when in ("before", "after"))
+    lines += [f"On {name}, the loss went from {_cell(before, name)} to {_cell(after, name)}." for name in after]
     if (share := found.get("general_agreement")) is not None:
         lines.append(f"On general prompts, it would still choose {share:.0%} of the tokens that it chose before.")
     return lines

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predicted']
 
-# %% ../../nbs/evaluation/09_predict.ipynb #2e23d6a8
+# %% ../../nbs/evaluation/09_predict.ipynb #7d866874
 import json
 import os
 import tempfile
@@ -21,15 +21,17 @@ from tqdm import tqdm
 
 from .._cache import digest
 from .._errors import InputError, Notify
-from ..config._data import Columns, DataSettings
+from ..config._data import Columns, DataSettings, Reading
 from ..data._audit import counted
 from ..data._writers import Rows, writer_for
 from ..data.chat._formatter import ChatFormatter
+from ..data.readers._read import labels as file_labels
 from ..data.readers._read import read_records
 from ..data.readers._records import Record, RowError
 from ..data.readers._sources import Source, find_sources, require_data
 from ..data.shapes._columns import UnknownColumns, find_layout, spelled
-from ..data.shapes._rows import Conversation, PromptOnly, rows_of
+from ..data.shapes._rows import Conversation, PromptOnly, RowReader
+from ..data.shapes._settle import first_records, lacking, require_columns
 from ._checks import choose_labels, scoring
 from ._held_out import Training, training_of
 from ..inference._generate import replies
@@ -61,6 +63,20 @@ def _prompt_columns(names: list[str], trained: dict[str, str], column: str | Non
         "Name it with --column (in Python, column=)."
     )
 
+# %% ../../nbs/evaluation/09_predict.ipynb #abf28242
+def _built_prompt(source: Source, readings: list[Reading]) -> Reading | None:
+    records = first_records(source)
+    asking = [
+        Reading(prompt=one.prompt, columns=one.columns.model_copy(update=_ANSWERS | {"id": None})) for one in readings
+    ]
+    for reading in asking:
+        is_built = reading.prompt or "." in (reading.columns.prompt or "") or (readings[1:] and reading.columns.prompt)
+        if is_built and not lacking(reading, records):
+            return reading
+    if all(reading.prompt for reading in asking):
+        require_columns(asking[0], records)
+    return None
+
 # %% ../../nbs/evaluation/09_predict.ipynb #dc759356
 def _all_cells(record: Record) -> dict[str, Any]:
     "Under distinct names."
@@ -72,7 +88,12 @@ def _all_cells(record: Record) -> dict[str, Any]:
         seen[name] += 1
     return cells
 
-# %% ../../nbs/evaluation/09_predict.ipynb #380f568c
+# %% ../../nbs/evaluation/09_predict.ipynb #765ffbb8
+def _records(sources: list[Source], notify: Notify) -> Iterator[Record]:
+    for source, label in zip(sources, file_labels(sources), strict=True):
+        yield from read_records(source, notify, label)
+
+# %% ../../nbs/evaluation/09_predict.ipynb #ede276e5
 @dataclass(frozen=True)
 class _Table:
     sources: list[Source]
@@ -81,20 +102,18 @@ class _Table:
     rows: int
 
     def records(self) -> Iterator[Record]:
-        return read_records(self.sources, self.data, lambda notice: None)
+        return _records(self.sources, lambda notice: None)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #08369370
+# %% ../../nbs/evaluation/09_predict.ipynb #f14f1e63
 def _table(
     trained: DataSettings, training: Training, path: Any, column: str | None, sheet: str | None, notify: Notify
 ) -> _Table:
-    own = dict.fromkeys(["eval_path", "subset", "split", "eval_split", "encoding", "limit"]) | {"sheet": sheet}
-    hints = trained.columns.model_dump() | ({"prompt": column} if column else {})  # by which a header is found
-    data = DataSettings.model_validate(
-        trained.model_dump() | own | {"path": path, "template": "auto", "columns": hints}
-    )
+    # The run's names are what the header is found by.
+    hints = {"columns": trained.columns.model_dump() | {"prompt": column}, "prompt": None} if column else {}
+    data = trained.for_other_file(path, sheet=sheet, template="auto", **hints)
     require_data(data)
     sources, columns, rows = find_sources(data, notify), dict[str, Any](), 0
-    for record in read_records(sources, data, notify):
+    for record in _records(sources, notify):
         columns, rows = columns | dict.fromkeys(_all_cells(record)), rows + 1
     if not rows or (isinstance(path, str) and path.lower().endswith((".txt", ".md"))):
         raise InputError(
@@ -103,12 +122,13 @@ def _table(
     if taken := sorted(columns.keys() & {"prediction", *["confidence"] * bool(training.labels)}):
         raise InputError(f"The file has a column called {taken[0]} already. Rename it, so that it isn't lost.")
     read = training.columns or trained.columns.model_dump(exclude_none=True)
-    told = _prompt_columns([name for name in columns if name], read, column)
-    return _Table(sources, data.model_copy(update={"columns": told}), list(columns), rows)
+    built = None if column else _built_prompt(sources[0], trained.readings())
+    reading = built or Reading(columns=_prompt_columns([name for name in columns if name], read, column))
+    return _Table(sources, data.read_as(reading), list(columns), rows)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #10de4e03
-def _prompt_ids(record: Record, data: DataSettings, formatter: ChatFormatter, room: int) -> list[int] | None:
-    if isinstance(row := next(rows_of(record, data)), Conversation | PromptOnly):
+# %% ../../nbs/evaluation/09_predict.ipynb #afb63e2f
+def _prompt_ids(record: Record, reader: RowReader, formatter: ChatFormatter, room: int) -> list[int] | None:
+    if isinstance(row := next(reader.rows(record)), Conversation | PromptOnly):
         with suppress(RowError, UnicodeError):
             ids = formatter.prompt_ids(
                 row.messages[: -1 if row.messages[-1]["role"] == "assistant" else None], row.tools
@@ -148,7 +168,7 @@ def _predicting(folder: RunFolder, labels: dict[str, list[int]], most: int) -> I
         policy = until.enter_context(scoring(model, folder.config(), sample))
         yield lambda prompts: [(label, round(share, 4)) for label, share in choose_labels(policy, prompts, labels)]
 
-# %% ../../nbs/evaluation/09_predict.ipynb #1556a4c9
+# %% ../../nbs/evaluation/09_predict.ipynb #068f09e9
 def _fill(
     journal: Path, table: _Table, folder: RunFolder, labels: dict[str, list[int]], most: int, notify: Notify
 ) -> None:
@@ -158,9 +178,10 @@ def _fill(
         return
     formatter, waiting = saved_formatter(folder, saved := saved_model(folder)), islice(table.records(), done, None)
     room = positions(spec_for(folder, saved).architecture.get_text_config()) - max(map(len, labels.values()), default=0)
+    reader = RowReader(table.data)
     bar = tqdm(desc="Predicting", total=table.rows, initial=done, unit=" rows", delay=2, mininterval=1)
     with _predicting(folder, labels, most) as predict, journal.open("a") as file, bar:
-        while batch := [_prompt_ids(record, table.data, formatter, room) for record in islice(waiting, 64)]:
+        while batch := [_prompt_ids(record, reader, formatter, room) for record in islice(waiting, 64)]:
             found = iter(predict([ids for ids in batch if ids]) if any(batch) else ())
             file.writelines(json.dumps(next(found) if ids else [None, None]) + "\n" for ids in batch)
             file.flush()
@@ -182,7 +203,7 @@ def _shortfalls(journal: Path, most: int) -> Iterator[str]:
     if ends["length"]:
         yield f"{counted(ends['length'], 'answer')} hadn't ended after max_new_tokens={most}, and are cut short."
 
-# %% ../../nbs/evaluation/09_predict.ipynb #c7e580b9
+# %% ../../nbs/evaluation/09_predict.ipynb #bb0bf0bc
 @contextmanager
 def predicted(
     folder: RunFolder,
@@ -205,7 +226,7 @@ def predicted(
     table, labels = _table(folder.config().data, training, path, column, sheet, notify), training.labels
     if target and target.exists() and any(target.samefile(source.local()) for source in table.sources):
         raise InputError(f"{target} is the file to predict, and a copy can't hold all that it may. Give another name.")
-    sources = [source.identity(table.data) for source in table.sources]
+    sources = [source.identity() for source in table.sources]
     key = digest([weights_id(saved), sources, table.data.model_dump(), labels, max_new_tokens])[:12]
     with tempfile.TemporaryDirectory() as scratch:
         journal = target.with_name(f".{target.name}.{key}.journal") if target else Path(scratch, "journal")

@@ -45,11 +45,11 @@ class TrainedRow:
     prompts: list[int]  # their hashes, as in `Groups`
     case: EvalPrompt | None
 
-# %% ../../nbs/evaluation/00_trained_rows.ipynb #3c2ba8bb
+# %% ../../nbs/evaluation/00_trained_rows.ipynb #fb65125e
 def group_from(stored: dict[str, Any]) -> Group:
     "The group that was written as JSON."
     sequences = [Example(np.array(one["ids"]), np.array(one["labels"])) for one in stored["sequences"]]
-    return Group(sequences, stored["name"], stored["fields"])
+    return Group(sequences, stored["name"], stored["fields"], stored.get("source", ""))
 
 # %% ../../nbs/evaluation/00_trained_rows.ipynb #d692b175
 def sample_rows(data: PreparedData, replayed: Sequence[TrainedRow]) -> list[TrainedRow]:
@@ -78,14 +78,16 @@ def not_trained_on(cases: Sequence[EvalPrompt], train: Groups) -> list[EvalPromp
         left.pop(tuple(example.ids[: min(_last_answer(example), default=0)].tolist()), None)
     return list(left.values())
 
-# %% ../../nbs/evaluation/00_trained_rows.ipynb #8940ddd5
+# %% ../../nbs/evaluation/00_trained_rows.ipynb #c7b7ad3f
 def with_replay(data: PreparedData, rows: Sequence[TrainedRow]) -> PreparedData:
     "`data` with `rows` spread evenly among those that it trains on."
 
     def entries() -> Iterator[CacheEntry]:
         shares = np.array_split(np.arange(len(rows)), len(data.train))
         for at, (group, share) in enumerate(zip(data.train, shares, strict=True)):
-            yield CacheEntry(group, int(data.train.rows[at]), data.train.prompts[at].tolist())
+            yield CacheEntry(
+                group, int(data.train.rows[at]), data.train.prompts[at].tolist(), weight=data.train.weights[at]
+            )
             for row in (rows[place] for place in share):
                 yield CacheEntry(replace(row.group, name=f"earlier {row.group.name}"), -1, row.prompts)
 

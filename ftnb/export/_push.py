@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['model_card', 'push']
 
-# %% ../../nbs/export/09_push.ipynb #0a2ec0c1
+# %% ../../nbs/export/09_push.ipynb #b06f54f5
 import json
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ import yaml
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from .._errors import InputError, Notify
+from .._errors import InputError, Notify, printable
 from .._hub import refusal
 from ..config._config import RECORD, Config
 from ..config._shared import hub_name, shared_settings
@@ -30,7 +30,7 @@ from ..run._record import CONFIG
 from ..run._results import step_of
 from ..run._sealed import read_seal
 
-# %% ../../nbs/export/09_push.ipynb #ff6b3620
+# %% ../../nbs/export/09_push.ipynb #0f00537c
 def model_card(config: Config, found: Evaluation, what: str, progress: str) -> str:
     "The README of the repository."
     base = None if config.method == "scratch" else hub_name(config.model.name)
@@ -48,6 +48,10 @@ def model_card(config: Config, found: Evaluation, what: str, progress: str) -> s
     lines = [f"{kind}, trained with ftnb from {'random weights' if config.method == 'scratch' else start} {progress}."]
     if what == "adapter" and config.model.quant != "none":
         lines += ["", f"It was trained on the base in {config.model.quant} (bitsandbytes), and works best on that."]
+    for meaning in ("prompt", "response"):
+        if built := dict.fromkeys(str(text) for one in config.data.readings() if (text := getattr(one, meaning))):
+            lines += ["", f"In training, each {meaning} was built from columns:"]
+            lines += [f"    {line}" for text in built for line in ["", *printable(text).splitlines()]]
     if rows := table(found):
         lines += ["", "## On held-out rows", "", "| | Before | After |", "|---|--:|--:|"]
         lines += [f"| {' | '.join(row)} |" for row in rows]

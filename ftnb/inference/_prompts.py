@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['EvalPrompt', 'case_of', 'cases_in', 'other_data', 'prompts_in']
 
-# %% ../../nbs/inference/03_prompts.ipynb #9269ab37
-from collections.abc import Iterable, Iterator
+# %% ../../nbs/inference/03_prompts.ipynb #63ca9d52
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
-from ..config._data import Columns, DataSettings
+from ..config._data import DataSettings
 from ..data._encode import Encoding
 from ..data._groups import IGNORE
 from ..data._prepare import PreparedData, prepare_data
 from ..data.chat._formatter import ChatFormatter
 from ..data.readers._records import RowError
-from ..data.shapes._columns import UnknownColumns
-from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, read_rows
+from ..data.shapes._read_rows import read_rows
+from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens
+from ..data.shapes._settle import Purpose
 from ._generate import Prompt, Reply
 
 # %% ../../nbs/inference/03_prompts.ipynb #4abdf47c
@@ -75,41 +76,17 @@ def cases_in(data: PreparedData) -> Iterator[EvalPrompt]:
             ids = example.ids[: first if first > 1 else min(32, len(example.ids) // 2)].tolist()
             yield EvalPrompt(group.name, data.formatter.tokenizer.decode(ids), ids)
 
-# %% ../../nbs/inference/03_prompts.ipynb #fba40df0
-def _readings(data: DataSettings, path: Any) -> Iterable[DataSettings]:
-    of_that_file = dict.fromkeys(
-        ("eval_path", "subset", "split", "eval_split", "sheet", "encoding", "limit", "train_size")
-    )
-    asking = {"response": None, "chosen": None, "rejected": None, "label": None, "reasoning": None, "id": None}
-    for columns in ({}, asking, Columns().model_dump()):
-        own = {"path": path, "eval_size": 0, "columns": data.columns.model_dump() | columns}
-        yield DataSettings.model_validate(data.model_dump() | of_that_file | own)
-
-# %% ../../nbs/inference/03_prompts.ipynb #bc198f5c
+# %% ../../nbs/inference/03_prompts.ipynb #bc795cf4
 def other_data(data: DataSettings, path: Any, encoding: Encoding) -> PreparedData:
     "Every row of `path` as held-out data."
-    for reading in _readings(data, path):
-        try:
-            prepared = prepare_data(reading, encoding, 0, lambda notice: None)
-            return replace(prepared, held_out=prepared.train)
-        except UnknownColumns as error:
-            failure = error
-    raise failure
+    prepared = prepare_data(data.for_other_file(path), encoding, 0, lambda notice: None, data.readings())
+    return replace(prepared, held_out=prepared.train)
 
-# %% ../../nbs/inference/03_prompts.ipynb #8fc9984c
-def _rows_to_answer(data: DataSettings, path: str) -> list[Row]:
-    for reading in _readings(data, path):
-        try:
-            return list(read_rows(reading.model_copy(update={"template": "auto"})))
-        except UnknownColumns as error:
-            failure = error
-    raise failure
-
-# %% ../../nbs/inference/03_prompts.ipynb #a73fb1ca
+# %% ../../nbs/inference/03_prompts.ipynb #ef6bf0d3
 def prompts_in(data: DataSettings, path: str) -> list[tuple[Prompt, Any]]:
     "The prompt of each row in a file, with its tools. A .txt file holds one on each line."
     prompts: list[tuple[Prompt, Any]] = []
-    rows = _rows_to_answer(data, path)
+    rows = list(read_rows(data.for_other_file(path, template="auto"), Purpose(needs_answers=False), data.readings()))
     if Path(path).suffix.lower() == ".txt" and all(isinstance(row, Text) for row in rows):
         whole = "".join(row.text + "\n" * row.closes for row in rows if isinstance(row, Text))
         return [(line, None) for line in whole.split("\n") if line.strip()]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['trl_trainer']
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #3e13468d
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #15a400e0
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ from transformers import TrainerCallback
 
 from .._errors import InputError
 from ..config._config import Config
+from ..data._groups import Group
 from ..distributed._process_group import is_rank, process_group
 from ..hardware._faults import preflight
 from ..hardware._machine import detect
@@ -43,6 +44,7 @@ from ..objectives._grpo import GRPO
 from ..run._pause import IntervalTimer
 from ..run._resume import ResumePoint
 from ..training._control import evaluation_interval
+from ..training._schedule import StepSchedule
 
 # %% ../../nbs/integrations/03_trl_trainer.ipynb #4a7c005b
 class _Intervals(TrainerCallback):
@@ -126,9 +128,14 @@ _PLACEHOLDERS = {
     "kto": [{"prompt": "a", "completion": " b", "label": label} for label in (True, False)],
 }
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #ab55245b
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #d5da7a98
+def _epoch(job: Job) -> list[Group]:
+    "TRL's epochs are all alike, so of a mix it gets the first."
+    return [job.data.train[at] for at in StepSchedule(job.data.train.weights, job.config.train).epoch(0)]
+
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #7d5248ae
 def _datasets(job: Job, arguments: Any) -> list[Dataset | None]:
-    train, held_out, name = list(job.data.train), list(job.data.held_out), job.config.objective
+    train, held_out, name = _epoch(job), list(job.data.held_out), job.config.objective
     if name == "grpo":
         parts = [grpo_rows(train, job.data.formatter, 0), grpo_rows(held_out, job.data.formatter, len(train))]
     elif name == "kto":  # its trainer keeps to the order of its rows
@@ -144,7 +151,7 @@ def _datasets(job: Job, arguments: Any) -> list[Dataset | None]:
         parts = [(dpo_rows if name == "dpo" else sft_rows)(some) for some in (train, held_out)]
     return [Dataset.from_list(rows) if rows else None for rows in parts]
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #2a9d8508
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #00a2e1ac
 def _trainer(job: Job, model: Model, arguments: Any, callbacks: Sequence[Any]) -> Any:
     name, formatter, (train, held_out) = job.config.objective, job.data.formatter, _datasets(job, arguments)
     placeholder = Dataset.from_list(_PLACEHOLDERS[name]) if name in _PLACEHOLDERS else None
@@ -153,7 +160,7 @@ def _trainer(job: Job, model: Model, arguments: Any, callbacks: Sequence[Any]) -
         "eval_dataset": held_out and (placeholder or held_out),
     }
     if isinstance(job.objective, GRPO):
-        given["reward_funcs"] = trl_rewards(job.objective.rewards, [*job.data.train, *job.data.held_out])
+        given["reward_funcs"] = trl_rewards(job.objective.rewards, [*_epoch(job), *job.data.held_out])
     if getattr(arguments, "precompute_ref_log_probs", False):
         arguments.precompute_ref_log_probs = False
         say("precompute_ref_log_probs is off here, so the reference is scored in each step. ftnb.train scores it once.")

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['to_config']
 
-# %% ../../nbs/launch/00_arguments.ipynb #f2272552
+# %% ../../nbs/launch/00_arguments.ipynb #8cb00041
 from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Any
 
 from .._errors import InputError
 from ..config._config import Config, merged
-from ..data.readers._in_memory import in_memory, store_rows
+from ..data.readers._in_memory import in_memory, store_rows, with_sources_stored
 from ._start_from import with_starting_settings
 
 # %% ../../nbs/launch/00_arguments.ipynb #4f949d36
@@ -20,7 +20,7 @@ def _wrapped(settings: Mapping[str, Any]) -> dict[str, Any]:
     # A DatasetDict is a dict, and would be taken for a section of settings.
     return {key: {"path": value} if key == "data" and in_memory(value) else value for key, value in settings.items()}
 
-# %% ../../nbs/launch/00_arguments.ipynb #7856ef30
+# %% ../../nbs/launch/00_arguments.ipynb #bd5899c9
 def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, settings: dict[str, Any]) -> Config:
     "`config` with `settings` laid over it, and with any data in memory stored in the cache."
     changes = _wrapped(settings)
@@ -34,6 +34,7 @@ def to_config(config: Config | str | PathLike[str] | Mapping[str, Any] | None, s
     data = changes.get("data", {})
     sources = {key: data[key] for key in ("path", "eval_path") if in_memory(data.get(key))}
     if data:
-        changes["data"] = {key: value for key, value in data.items() if key not in sources}
+        cache = (config or Config()).replace(data={key: data[key] for key in data.keys() & {"cache_dir"}}).data
+        changes["data"] = with_sources_stored({key: value for key, value in data.items() if key not in sources}, cache)
     config = (config or Config()).replace(**changes)
     return with_starting_settings(config.replace(data=store_rows(config.data, sources)) if sources else config)

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['steps_within', 'within_budget']
 
-# %% ../../nbs/launch/15_budget.ipynb #723a581a
+# %% ../../nbs/launch/15_budget.ipynb #9c1ce781
 import time
 from dataclasses import replace
+
+import numpy as np
 
 from .._errors import InputError, Notify
 from ..config._values import seconds
@@ -36,14 +38,17 @@ def steps_within(left: float, step: float, evaluations: float) -> int:
     "How many steps of so many seconds fit in the time `left`, beside the seconds of all `evaluations`."
     return int((0.9 * left - min(120, 0.2 * left) - evaluations) / step)
 
-# %% ../../nbs/launch/15_budget.ipynb #9783f0d0
+# %% ../../nbs/launch/15_budget.ipynb #6df41a72
 def within_budget(
     job: Job, run: ResolvedRun, train_step: TrainStep, done: int, started: float, notify: Notify
 ) -> tuple[Job, ResolvedRun]:
     "Both, with no more steps beyond those `done` than fit in `train.budget`, which counts from `started`."
     budget, total = str(job.config.train.budget), run.schedule.total
     token = _seconds_a_token(run, train_step, allowance=0.03 * seconds(budget))
-    step, every = token * run.train.lengths.sum() / run.schedule.per_epoch, evaluation_interval(run.settings, total)
+    step, every = (
+        token * (np.repeat(run.train.weights, run.train.counts) @ run.train.lengths) / run.schedule.per_epoch,
+        evaluation_interval(run.settings, total),
+    )
     count = 2 + (seconds(budget) / seconds(every) if isinstance(every, str) else 0)
     evaluation = token * run.held_out.lengths.sum() / (1 if run.objective.criterion == "reward" else 2)
     count += 4 if run.settings.eval_every is None else 0
@@ -61,6 +66,6 @@ def within_budget(
     notify(f"A step takes about {step:.2g} s, so train.budget={budget} allows {steps:,} of the {total:,} steps.")
     config = job.config.replace(train={"steps": steps})
     resolved = job.identity.resolved | {key: [as_asked(job.asked, key), as_asked(config, key)] for key in LENGTH}
-    schedule = StepSchedule(len(run.train), config.train, config.data.shuffle)
+    schedule = StepSchedule(run.train.weights, config.train, config.data.shuffle)
     job = replace(job, config=config, identity=replace(job.identity, steps=steps, resolved=resolved))
     return job, replace(run, schedule=schedule)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Job', 'checked_model', 'checked_job']
 
-# %% ../../nbs/launch/04_job.ipynb #4ce88069
+# %% ../../nbs/launch/04_job.ipynb #19d19442
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from .._errors import InputError, Notify
 from .._hub import require_weights
@@ -19,6 +20,7 @@ from ..config._preference import BUILT_IN_REWARDS
 from ..data._audit import audit_summary
 from ..data._prepare import PreparedData, cut_length
 from ..data.readers._sources import require_data
+from ..data.shapes._settle import changes
 from ..distributed._process_group import is_rank
 from ..distributed._spawn import ranks_to_start
 from ..evaluation._held_out import config_data
@@ -114,7 +116,7 @@ def checked_model(config: Config, notify: Notify) -> ModelSpec:
         require_published_names(shapes)
     return model
 
-# %% ../../nbs/launch/04_job.ipynb #5d44d551
+# %% ../../nbs/launch/04_job.ipynb #0de77a9e
 def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     config = with_defaults(as_begun(asked, record) if record else asked)
     config = config.replace(model={"revision": pinned_commit(config.model, config.method != "scratch")})
@@ -126,6 +128,7 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
         else fitted_data(config, model, hardware, notify)
     )
     notify("\n".join(audit_summary(data.audit)))
+    config = config.replace(**(inferred := changes(config.data, data.data)))
     config = config if record else with_rate_and_length(config, asked, model, data, notify)
     if max(data.new_tokens, default=0) >= data.encoding.vocabulary and not model.family.takes_new_tokens:
         raise InputError(
@@ -137,7 +140,7 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
     kind, length = OBJECTIVES[config.objective], cut_length(data.data, data.encoding)
     objective = kind(config.preference, data.encoding, chain(data.train, data.held_out), length)
     objective.check(data.train, notify)
-    identity = _identity(asked, config, record, data, adapter)
+    identity = _identity(asked, config, record, data, adapter, inferred)
     place = config.run.output or default_output(
         as_named(asked, record) if record else asked, identity, runs_root(hardware)
     )
@@ -146,14 +149,19 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
         asked, config.replace(data={"max_length": data.max_length}), hardware, model, data, objective, identity, folder
     )
 
-# %% ../../nbs/launch/04_job.ipynb #ccf9a30b
+# %% ../../nbs/launch/04_job.ipynb #49cb9b5d
 def _identity(
-    asked: Config, config: Config, record: RunRecord | None, data: PreparedData, adapter: str | None
+    asked: Config,
+    config: Config,
+    record: RunRecord | None,
+    data: PreparedData,
+    adapter: str | None,
+    inferred: dict[str, Any],
 ) -> Identity:
     (groups, schedule), weights = steps_over(config, data), weights_fingerprint(config)
     local = None if config.model.revision else weights
     origin = f"{local or config.model.name}+{adapter}" if adapter else local
-    taken = {"model.revision": config.model.revision, "data.max_length": data.data.max_length}
+    taken = {"model.revision": config.model.revision, "data.max_length": data.data.max_length} | inferred
     resolved = {key: [as_asked(asked, key), value] for key, value in taken.items() if value != as_asked(asked, key)}
     if not record:
         resolved |= {key: [as_asked(asked, key), as_asked(config, key)] for key in LENGTH}

@@ -28,11 +28,11 @@ def plan_request(config: Config, model: ModelSpec) -> PlanRequest:
     reference = OBJECTIVES[config.objective].workload(config.preference).needs_reference
     return PlanRequest(model, config.model.quant, config.model.precision, config.train.optimizer, config.fit, reference)
 
-# %% ../../nbs/launch/02_length.ipynb #dc5261e8
+# %% ../../nbs/launch/02_length.ipynb #bd4811f5
 def steps_over(config: Config, data: PreparedData) -> tuple[Groups, StepSchedule]:
     "What `train.batch_size` counts, and the steps that they make."
     groups = data.train.singly() if config.train.batch_unit == "sequences" else data.train
-    return groups, StepSchedule(len(groups), config.train, config.data.shuffle)
+    return groups, StepSchedule(groups.weights, config.train, config.data.shuffle)
 
 # %% ../../nbs/launch/02_length.ipynb #aba0a3a5
 def _limit(config: Config, model: ModelSpec, hardware: Hardware, data: PreparedData) -> int | None:

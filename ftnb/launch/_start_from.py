@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StartingAdapter', 'starting_adapter', 'with_starting_settings']
 
-# %% ../../nbs/launch/01_start_from.ipynb #b793fcef
+# %% ../../nbs/launch/01_start_from.ipynb #fe57df0e
 import json
 import os
 import re
@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from .._errors import InputError
 from ..config._config import Config
-from ..data.shapes._rows import read_rows
+from ..data.shapes._read_rows import read_rows
 from ..run._earlier import named_run
 from ..run._folder import RunFolder, open_run
 from ..run._sealed import SEAL, read_seal, sha256_of
@@ -136,11 +136,11 @@ def _with_base_as_model(config: Config) -> Config:
         raise InputError("Both model.name and preference.start_from name an adapter to train further. Remove one.")
     return config.replace(model={"name": None}, preference={"start_from": place})
 
-# %% ../../nbs/launch/01_start_from.ipynb #30937cbd
+# %% ../../nbs/launch/01_start_from.ipynb #c567516e
 def _with_columns(config: Config, then: Config) -> Config:
-    if config.objective == then.objective == "sft" and config.data.columns == Config().data.columns:
+    if config.objective == then.objective == "sft" and config.data.reading == Config().data.reading:
         with suppress(InputError):
-            same = config.replace(data={"columns": then.data.columns})
+            same = config.replace(data=then.data.reading)
             next(read_rows(same.data), None)
             return same
     return config

@@ -90,7 +90,7 @@ def _samples(event: LogEntry) -> list[str]:
     ends = (f"  reward {number(one, 'reward') or 0:.3g}: {brief(one['text'])}" for one in (answers[0], answers[-1]))
     return [f"The best and the worst answer at step {event['step']:,}, to: {brief(event['prompt'])}", *ends]
 
-# %% ../../nbs/monitor/04_progress.ipynb #ef12c359
+# %% ../../nbs/monitor/04_progress.ipynb #b0006a8c
 class ProgressMonitor(AsCallback):
     """A listener that shows a run's loss, speed and time left, with a summary at its start and end.
 
@@ -115,6 +115,8 @@ class ProgressMonitor(AsCallback):
                 say(line)
         elif kind == "eval":
             say(f"Held out at step {event.get('step') or 0:,}:  {'  '.join(scores(event))}")
+            for name in (sources := event.get("sources") or {}):
+                say(f"  {name}:  {'  '.join(scores({'loss': sources[name]}))}")
             if number(event, "loss") is not None:
                 self._evals = [*self._evals[:1], event]
         elif kind == "checkpoint" and not is_watched():

@@ -80,7 +80,7 @@ class Workload:
     forward_passes: int = 0  # over a step's tokens, beside the one that takes gradients
     needs_reference: bool = False
 
-# %% ../../nbs/objectives/00_objective.ipynb #17fef0b6
+# %% ../../nbs/objectives/00_objective.ipynb #84fe3d42
 class Objective:
     "The loss of a run that has these `groups`, in sequences of at most `max_length` tokens."
 
@@ -98,6 +98,11 @@ class Objective:
     ) -> None:
         self.settings, self.encoding, self.max_length = settings, encoding, max_length
         self.state: dict[str, Any] = {}  # JSON, which a checkpoint keeps
+
+    @classmethod
+    def size(cls, group: Group) -> int:
+        "How much `group` counts in a mean loss."
+        return 1
 
     @classmethod
     def accept(cls, row: Row) -> Row:

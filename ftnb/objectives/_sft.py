@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Supervised']
 
-# %% ../../nbs/objectives/01_sft.ipynb #70826414
+# %% ../../nbs/objectives/01_sft.ipynb #0100a251
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from ..data.shapes._rows import Preference, PromptOnly, Rated, Row
 from ._objective import Objective, Policy, PreparedBatch, SequenceScores, StepState
 from ..scoring._inputs import trained_tokens
 
-# %% ../../nbs/objectives/01_sft.ipynb #44a6b40a
+# %% ../../nbs/objectives/01_sft.ipynb #fa4dee09
 class Supervised(Objective):
     name, has_dropout = "sft", True
 
@@ -27,9 +28,10 @@ class Supervised(Objective):
     def accept(cls, row: Row) -> Row:
         if isinstance(row, Preference):
             chosen = row.layout.columns["chosen"] if row.layout else "chosen"
+            setting = f"data.columns.{'messages' if row.is_whole else 'response'}={shlex.quote(chosen)}"
             raise InputError(
                 f"The data holds preference pairs (first at {row.place}), and supervised training can't use a rejected "
-                f"answer. Set objective=dpo, or learn the better answers alone with data.columns.response={chosen}."
+                f"answer. Set objective=dpo, or learn the better answers alone with {setting}"
             )
         if isinstance(row, Rated):
             raise InputError(
@@ -40,8 +42,12 @@ class Supervised(Objective):
             raise RowError("no answer to learn", "Add answers. Prompts alone suit objective=grpo.")
         return row
 
+    @classmethod
+    def size(cls, group: Group) -> int:
+        return trained_tokens(group.sequences)
+
     def prepare(self, groups: Sequence[Group], policy: Policy, state: StepState) -> PreparedBatch:
-        share = 1 / sum(trained_tokens(group.sequences) for group in groups)
+        share = 1 / sum(map(self.size, groups))
         return PreparedBatch([replace(group, fields={"share": share}) for group in groups])
 
     def token_weights(self, group: Group) -> list[float]:

@@ -37,7 +37,7 @@ class Work:
     decode_steps: int = 0  # of sampling, each one token long
     computed_share: float = 1  # of the tokens, once what a group's sequences share is computed once
 
-# %% ../../nbs/planner/08_costs.ipynb #907734ab
+# %% ../../nbs/planner/08_costs.ipynb #59b0aba7
 def work_of(groups: Groups, schedule: StepSchedule, workload: Workload) -> Work:
     "The work of every step in `schedule`, if each sampled answer is as long as it may be."
     epochs, rest = divmod(schedule.total, schedule.per_epoch)
@@ -46,7 +46,7 @@ def work_of(groups: Groups, schedule: StepSchedule, workload: Workload) -> Work:
     lengths = groups.lengths + sampled
     each = [copies * np.add.reduceat(counts, groups.starts) for counts in (lengths, groups.trained + np.int64(sampled))]
     tokens, trained, computed = (
-        int(epochs * one.sum() + one[last].sum()) for one in (*each, groups.trie_sizes + copies * sampled)
+        int(epochs * (one @ groups.weights) + one[last].sum()) for one in (*each, groups.trie_sizes + copies * sampled)
     )
     context = float((lengths**2).sum() / lengths.sum())
     return Work(tokens, trained, context, workload.forward_passes, schedule.total * sampled, computed / tokens)

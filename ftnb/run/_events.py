@@ -6,7 +6,7 @@
 __all__ = ['LogEntry', 'Listener', 'Emit', 'Event', 'StartEvent', 'StepEvent', 'EvalEvent', 'SamplesEvent', 'CheckpointEvent',
            'NoticeEvent', 'EndEvent', 'redacted', 'as_logged', 'EventWriter', 'parsed', 'EventReader']
 
-# %% ../../nbs/run/00_events.ipynb #8cd367e5
+# %% ../../nbs/run/00_events.ipynb #c27a30cd
 import json
 import math
 import os
@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -71,7 +71,7 @@ class StepEvent(Event):
     computed_tokens: int
     seconds: float
 
-# %% ../../nbs/run/00_events.ipynb #90de1e62
+# %% ../../nbs/run/00_events.ipynb #90ab4ccd
 @dataclass(frozen=True)
 class EvalEvent(Event):
     kind = "eval"
@@ -79,6 +79,7 @@ class EvalEvent(Event):
     metrics: dict[str, float]
     tokens: int
     seconds: float
+    sources: dict[str, float] = field(default_factory=dict)  # the loss of each in a mix
 
 # %% ../../nbs/run/00_events.ipynb #fd6711a0
 @dataclass(frozen=True)

@@ -9,13 +9,16 @@ __all__ = ['converted']
 import re
 from typing import Any
 
-# %% ../../nbs/run/13_format_1.ipynb #2fe58d10
+# %% ../../nbs/run/13_format_1.ipynb #d7d323fa
 _RULES = {
     "split_by": "row",
     "unknown_roles": "system",
     "weight_keys": ["weight/train/loss_weight"],
     "special_tokens": "parse",
     "replay": 0,
+    "infer": False,
+    "header": True,
+    "cells": "exact",
 }
 _DEFAULTS = _RULES | {"max_length": 2048, "too_long": "truncate"}
 

@@ -6,11 +6,12 @@
 __all__ = ['LENGTH', 'Identity', 'as_asked', 'as_begun', 'defaults_taken', 'changed_settings', 'differences', 'name_hash',
            'as_named', 'name_stem', 'default_output']
 
-# %% ../../nbs/run/07_identity.ipynb #f44564d5
+# %% ../../nbs/run/07_identity.ipynb #c30088e5
 import hashlib
 import json
 import re
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,12 @@ class Identity:
         "The fields that a record keeps."
         return {key: value for key, value in vars(self).items() if key != "sampled"}
 
-# %% ../../nbs/run/07_identity.ipynb #31556146
+# %% ../../nbs/run/07_identity.ipynb #ff17e1c3
 def as_asked(config: Config, key: str) -> Any:
     "The value that `config` gives `key`, or None if it leaves that to ftnb."
-    section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
-    return getattr(section, name) if name in section.model_fields_set and getattr(section, name) != "auto" else None
+    section, name = attrgetter(key.rpartition(".")[0])(config), key.rpartition(".")[2]
+    value = section.model_dump(include={name})[name] if name in section.model_fields_set else None
+    return None if value == "auto" else value
 
 # %% ../../nbs/run/07_identity.ipynb #8362d653
 LENGTH = ("train.epochs", "train.steps")
@@ -111,9 +113,9 @@ def differences(record: RunRecord, config: Config, identity: Identity) -> list[s
         found.append(f"it was planned for {record.steps:,} steps, and train.steps or train.epochs now gives fewer")
     return found
 
-# %% ../../nbs/run/07_identity.ipynb #7f0d36bf
-def _slug(name: str | list[str] | None, fallback: str, *, stem: bool = False) -> str:
-    last = Path(str(name[0] if isinstance(name, list) and name else name or ""))
+# %% ../../nbs/run/07_identity.ipynb #d5cb74cb
+def _slug(name: str | None, fallback: str, *, stem: bool = False) -> str:
+    last = Path(name or "")
     return re.sub(r"[^\w.]+", "-", last.stem if stem else last.name)[:32].strip("-.") or fallback
 
 # %% ../../nbs/run/07_identity.ipynb #14d797f6
@@ -137,10 +139,11 @@ def as_named(config: Config, record: RunRecord) -> Config:
     ]
     return config.replace(**{key: "auto" for key in chosen if as_asked(config, key) == as_asked(record.config, key)})
 
-# %% ../../nbs/run/07_identity.ipynb #2d0f0499
+# %% ../../nbs/run/07_identity.ipynb #8f14074d
 def name_stem(config: Config) -> str:
     "The start of that name."
-    return f"{_slug(config.model.name, 'model')}-{_slug(config.data.path, 'data', stem=True)}"
+    first = next((entry.path for entry in config.data.entries()), None)
+    return f"{_slug(config.model.name, 'model')}-{_slug(first, 'data', stem=True)}"
 
 # %% ../../nbs/run/07_identity.ipynb #2e16af91
 def default_output(config: Config, identity: Identity, root: Path) -> Path:

@@ -39,7 +39,7 @@ class Saver(Protocol):
     def save(self, progress: Progress) -> None: ...
     def save_best(self, progress: Progress) -> None: ...
 
-# %% ../../nbs/training/08_loop.ipynb #a6d3a268
+# %% ../../nbs/training/08_loop.ipynb #db98ce35
 @dataclass
 class TrainLoop:
     "The steps of one launch."
@@ -104,7 +104,8 @@ class TrainLoop:
         score = outcome.metrics.get(objective.criterion, math.nan)
         if progress.step and progress.evaluated(score if objective.criterion == "loss" else -score):
             self.saver.save_best(progress)
-        self.control.report(EvalEvent(progress.step, outcome.metrics, outcome.tokens, time.perf_counter() - began))
+        seconds = time.perf_counter() - began
+        self.control.report(EvalEvent(progress.step, outcome.metrics, outcome.tokens, seconds, outcome.sources))
 
     def _guarded(self, work: Callable[[], Outcome]) -> Outcome:
         try:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['StepSchedule', 'schedule_of', 'learning_rates']
 
-# %% ../../nbs/training/00_schedule.ipynb #234f872c
+# %% ../../nbs/training/00_schedule.ipynb #d9720de5
 import math
 from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from transformers import get_scheduler
 
 from ..config._learning import TrainSettings
@@ -22,21 +22,34 @@ from ..config._learning import TrainSettings
 def _order(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 
-# %% ../../nbs/training/00_schedule.ipynb #d12b43aa
+# %% ../../nbs/training/00_schedule.ipynb #97c8930d
 class StepSchedule:
-    "The steps of a run over so many `groups`, counted from 1."
+    "The steps of a run over groups with these `weights`, counted from 1."
 
-    def __init__(self, groups: int, train: TrainSettings, shuffle: bool = True) -> None:
-        self._groups, self.train, self._shuffle = groups, train, shuffle
+    def __init__(self, weights: ArrayLike, train: TrainSettings, shuffle: bool = True) -> None:
+        self._weights, self.train, self._shuffle = np.asarray(weights, float), train, shuffle
+        self.epoch = lru_cache(maxsize=1)(self._epoch)
+        groups = len(self.epoch(0))
         self.per_epoch = max((math.floor if train.drop_last else math.ceil)(groups / train.batch_size), 1)
         by_epochs = train.epochs and math.ceil(round(train.epochs * self.per_epoch, 6))
         self.total = int(min((limit for limit in (by_epochs, train.steps) if limit), default=self.per_epoch))
 
+    def _epoch(self, epoch: int) -> NDArray[np.intp]:
+        "Its groups, in their order before shuffling."
+        weights = self._weights
+        parts = [np.flatnonzero(weights >= times) for times in range(1, int(weights.max(initial=0)) + 1)]
+        for weight in np.unique(weights[weights % 1 > 0]):
+            own = np.random.RandomState(self.train.seed).permutation(np.flatnonzero(weights == weight))
+            count = max(round(weight % 1 * len(own)), int(weight < 1))
+            parts.append(np.sort(own[np.arange(epoch * count, (epoch + 1) * count) % len(own)]))
+        return np.concatenate([np.empty(0, np.intp), *parts])
+
     def __getitem__(self, step: int) -> list[int]:
         epoch, place = divmod(step - 1, self.per_epoch)
-        order = _order(self._groups, self.train.seed, epoch) if self._shuffle else range(self._groups)
+        groups = self.epoch(epoch)
+        order = _order(len(groups), self.train.seed, epoch) if self._shuffle else range(len(groups))
         size = self.train.batch_size
-        return [int(index) for index in order[place * size : (place + 1) * size]]
+        return [int(groups[index]) for index in order[place * size : (place + 1) * size]]
 
 # %% ../../nbs/training/00_schedule.ipynb #2cbde95e
 def schedule_of(train: TrainSettings, total: int) -> tuple[str, int, dict[str, int]]:

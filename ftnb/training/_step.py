@@ -24,7 +24,7 @@ from ..scoring._inputs import trained_tokens
 from ._optimizer import LossScale, make_optimizer
 from ._policy import ModelPolicy
 
-# %% ../../nbs/training/03_step.ipynb #300cc842
+# %% ../../nbs/training/03_step.ipynb #04f8be4b
 @dataclass(frozen=True)
 class Outcome:
     "What a pass over some groups measured."
@@ -35,6 +35,7 @@ class Outcome:
     computed_tokens: int = 0
     grad_norm: float = 0.0
     events: Sequence[Event] = field(default=(), repr=False)
+    sources: dict[str, float] = field(default_factory=dict)  # the loss of each in a mix
 
     @property
     def finite(self) -> bool:
@@ -49,11 +50,20 @@ def _outcome(batch: PreparedBatch, shares: list[dict[str, float]]) -> Outcome:
     tokens = sum(len(example.ids) for example in sequences)
     return Outcome({**metrics, **batch.metrics}, tokens, trained_tokens(sequences), events=batch.events)
 
-# %% ../../nbs/training/03_step.ipynb #02142cbd
+# %% ../../nbs/training/03_step.ipynb #1ed2e1e4
+def _by_source(objective: Objective, groups: Sequence[Group], shares: list[dict[str, float]]) -> dict[str, float]:
+    losses, sizes = defaultdict[str, float](float), defaultdict[str, int](int)
+    for group, share in zip(groups, shares, strict=False):
+        losses[group.source] += share["loss"]
+        sizes[group.source] += objective.size(group)
+    return {name: loss * sum(sizes.values()) / sizes[name] for name, loss in losses.items() if name}
+
+# %% ../../nbs/training/03_step.ipynb #404f14e0
 def measure(policy: ModelPolicy, objective: Objective, groups: Sequence[Group], state: StepState) -> Outcome:
     "The objective's metrics on `groups`, by the same path as training."
     batch = objective.prepare(groups, policy, replace(state, evaluating=True))
-    return _outcome(batch, policy.measure(objective, batch.groups) if batch.has_loss else [])
+    shares = policy.measure(objective, batch.groups) if batch.has_loss else []
+    return replace(_outcome(batch, shares), sources=_by_source(objective, groups, shares))
 
 # %% ../../nbs/training/03_step.ipynb #225a7656
 class TrainStep:

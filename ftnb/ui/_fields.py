@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['row', 'widgets_in', 'hint', 'Field', 'Fields']
 
-# %% ../../nbs/ui/02_fields.ipynb #ad7e51a7
+# %% ../../nbs/ui/02_fields.ipynb #49fa1437
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 import ipywidgets as w
 
 from .._display import RED, box, note, text
+from ..config._pairs import as_typed
 from ..run._events import redacted
-from ._texts import SCHEMA, Texts, as_text
+from ._texts import SCHEMA, Texts
 
 # %% ../../nbs/ui/02_fields.ipynb #dfdbf83e
 _UP_FRONT = {
@@ -25,12 +26,12 @@ _UP_FRONT = {
 }
 _PROSE = ("data.system", "data.system_marker")  # their spaces and line breaks count
 
-# %% ../../nbs/ui/02_fields.ipynb #44fca9d3
+# %% ../../nbs/ui/02_fields.ipynb #e111d254
 def _input(key: str) -> Any:
     "A widget whose value is text, and is empty for the default."
-    kind, default = SCHEMA[key].annotation, as_text(SCHEMA[key].get_default(call_default_factory=True))
+    kind, default = SCHEMA[key].annotation, as_typed(key, SCHEMA[key].get_default(call_default_factory=True))
     if kind is bool or get_origin(kind) is Literal:
-        names = ["false", "true"] if kind is bool else [as_text(choice) for choice in get_args(kind)]
+        names = ["false", "true"] if kind is bool else [as_typed(key, choice) for choice in get_args(kind)]
         return w.Dropdown(options=[(name, "" if name == default else name) for name in names], value="")
     if key in _PROSE or "\n" in default:
         return w.Textarea(placeholder=default, rows=2, continuous_update=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Message', 'Tools', 'MAX_MESSAGES', 'as_text', 'as_structure', 'as_tools', 'UnknownRoles', 'as_turns', 'as_messages']
 
-# %% ../../../nbs/data/shapes/01_messages.ipynb #c956f071
+# %% ../../../nbs/data/shapes/01_messages.ipynb #ec4027ea
 import ast
 import json
 import math
@@ -19,7 +19,7 @@ from unicodedata import normalize
 from ...config._data import DataSettings
 from ..readers._json import parse_json
 from ..readers._records import MAX_DEPTH, RowError
-from ._columns import spelled
+from ._columns import meaning_of, spelled
 
 # %% ../../../nbs/data/shapes/01_messages.ipynb #90bf9713
 Message = dict[str, Any]
@@ -219,9 +219,33 @@ def _role_name(raw: Mapping[str, Any], known: Mapping[str, str]) -> str:
         raise RowError("a message has no role", f"Its keys are {', '.join(raw)[:80]}; it needs role and content.")
     return name if name in known or (tidy := spelled(normalize("NFKC", name))) not in known else tidy
 
-# %% ../../../nbs/data/shapes/01_messages.ipynb #321ff8f2
+# %% ../../../nbs/data/shapes/01_messages.ipynb #b3ff2dce
+def _unpaired(item: Any) -> list[Any]:
+    if isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item):
+        item = {"user": item[0], "assistant": item[1]}
+    if not isinstance(item, dict) or any(str(key).lower() in ("role", "from", "speaker", "author") for key in item):
+        return [item]
+    roles = {"system": "system", "context": "user", "prompt": "user", "response": "assistant"}
+    said = [(roles.get(meaning_of(str(key))) or _ROLES.get(str(key).lower()), text) for key, text in item.items()]
+    if [role for role, _ in said if role in ("user", "assistant")] not in (
+        ["user", "assistant"],
+        ["assistant", "user"],
+    ):
+        return [item]
+    marks = {key: mark for key, mark in item.items() if isinstance(mark, bool | int)}  # such as its weight
+    turns = [
+        {"role": role, "content": text}
+        for role in ("system", "user", "assistant")
+        for own, text in said
+        if own == role and text is not None
+    ]
+    return [marks | turn for turn in turns]
+
+# %% ../../../nbs/data/shapes/01_messages.ipynb #fab3ba13
 def as_turns(value: Any, data: DataSettings, notes: list[str]) -> list[Message]:
     "A conversation in any dialect, in the common form and in its own order."
+    if data.infer and isinstance(value, list) and not all(type(item) is dict and "role" in item for item in value):
+        value = [turn for item in value for turn in _unpaired(item)]
     items, messages, names = _objects(value, "messages"), list[Message](), []
     if len(items) > MAX_MESSAGES:
         raise RowError("too many messages", f"The limit is {MAX_MESSAGES:,}. Split the conversation.")
