@@ -84,16 +84,32 @@ def test_windows_text_and_named_encodings(tmp_path):
     (tmp_path / "a.csv").write_bytes("Q;A\r\nWhere is the café?;It’s near the station\r\n".encode("cp1252"))
     assert pairs_in("a.csv") == [("Where is the café?", "It’s near the station")]
     (tmp_path / "b.csv").write_bytes("Q;A\nГде находится вокзал?;Совсем рядом с рынком\n".encode("cp1251"))
-    with pytest.raises(InputError, match=r"data\.encoding"):
-        pairs_in("b.csv")
-    assert pairs_in("b.csv", encoding="cp1251") == [("Где находится вокзал?", "Совсем рядом с рынком")]
+    assert pairs_in("b.csv") == [("Где находится вокзал?", "Совсем рядом с рынком")]
+    assert pairs_in("b.csv", encoding="koi8-r")[0][0] == "Где находится вокзал?".encode("cp1251").decode("koi8-r")
 
 
-@pytest.mark.parametrize("broken", ["Où?,Là\n".encode("cp1252"), "Cut,é".encode()[:-1]])
-def test_one_broken_byte_does_not_garble_a_utf8_file(tmp_path, broken):
-    (tmp_path / "a.csv").write_bytes("Q,A\nWhere is the café?,Near the station\n".encode() + broken)
-    with pytest.raises(InputError, match="line 3 is not valid utf"):
-        pairs_in("a.csv")
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Czy mogę zwrócić tę książkę?"),
+        ("cp1254", "Siparişimi değiştirebilir miyim?"),
+        ("cp949", "영수증을 다시 받을 수 있나요?"),
+        ("shift_jis", "領収書をもう一度もらえますか？"),
+        ("gbk", "可以再给我一张收据吗？"),
+    ],
+)
+def test_other_encodings_are_read_and_named(tiny, tmp_path, encoding, text):
+    (tmp_path / "a.csv").write_bytes(f"q,a\r\n{text},{text}\r\n".encode(encoding))
+    assert pairs_in("a.csv") == [(text, text)]
+    assert "If that is wrong, set data.encoding" in ftnb.check(model=tiny, data="a.csv").notices[0]
+
+
+def test_a_broken_byte_is_named_with_its_line(tmp_path):
+    start = "Q,A\nWhere is the café?,Near the station\n".encode()
+    for broken, encoding in (("Cut,é".encode()[:-1], None), ("Où?,Là\n".encode("cp1252"), "utf-8")):
+        (tmp_path / "a.csv").write_bytes(start + broken)
+        with pytest.raises(InputError, match="line 3 is not valid utf"):
+            pairs_in("a.csv", encoding=encoding)
 
 
 def test_two_likely_sheets_are_a_question():
@@ -192,7 +208,6 @@ def test_a_held_out_folder_inside_the_data_folder_is_not_trained_on(tmp_path):
         (("Hi", "Hello"), "not a list of objects"),
         ({"q": "2+2?", "a": "5", "label": "Incorrect"}, "objective=kto"),
         ({"q": "<image>What is this?", "a": "A cat", "images": ["cat.png"]}, "refers to a picture"),
-        ({"dialogue": "Ann: Hi", "summary": "A greeting"}, r"data\.columns\.prompt"),
     ],
 )
 def test_rows_that_would_teach_the_wrong_thing(tiny, row, cause):
@@ -223,9 +238,21 @@ def test_limits_of_size_and_nesting(tmp_path):
     assert [row.fault.reason for row in list(read_rows(DataSettings(path="deep.jsonl")))[1:]] == [
         "nested too deeply"
     ] * 2
-    (tmp_path / "wide.jsonl").write_text(good * 2 + json.dumps({"text": "x" * 2**24}))
-    with pytest.raises(InputError, match="line 3 has more than"):
-        pairs_in("wide.jsonl")
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "json", "parquet", "feather"])
+@pytest.mark.parametrize("piece", ["x" * 1024, 'a "line",\n' + "x" * 1014], ids=["one line", "many lines"])
+def test_a_cell_over_the_limit_is_one_bad_row(kind, piece):
+    table = pd.DataFrame({"q": ["Before?", "Huge?", "After?"], "a": ["one", piece * (2**14 + 1), "three"]})
+    options = {"tsv": {"sep": "\t"}, "jsonl": {"orient": "records", "lines": True}, "json": {"orient": "records"}}
+    writer = {"tsv": "csv", "jsonl": "json"}.get(kind, kind)
+    getattr(table, f"to_{writer}")(f"a.{kind}", **options.get(kind, {}))
+    first, huge, last = read_rows(DataSettings(path=f"a.{kind}"))
+    assert (first.messages[1]["content"], huge.fault.reason, last.messages[1]["content"]) == (
+        "one",
+        "too large",
+        "three",
+    )
 
 
 @pytest.mark.parametrize("method", ["lora", "scratch"])

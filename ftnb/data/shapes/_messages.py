@@ -219,7 +219,7 @@ def _role_name(raw: Mapping[str, Any], known: Mapping[str, str]) -> str:
         raise RowError("a message has no role", f"Its keys are {', '.join(raw)[:80]}; it needs role and content.")
     return name if name in known or (tidy := spelled(normalize("NFKC", name))) not in known else tidy
 
-# %% ../../../nbs/data/shapes/01_messages.ipynb #b3ff2dce
+# %% ../../../nbs/data/shapes/01_messages.ipynb #f4732c3d
 def _unpaired(item: Any) -> list[Any]:
     if isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item):
         item = {"user": item[0], "assistant": item[1]}
@@ -234,10 +234,7 @@ def _unpaired(item: Any) -> list[Any]:
         return [item]
     marks = {key: mark for key, mark in item.items() if isinstance(mark, bool | int)}  # such as its weight
     turns = [
-        {"role": role, "content": text}
-        for role in ("system", "user", "assistant")
-        for own, text in said
-        if own == role and text is not None
+        {"role": role, "content": text} for role in ("system", "user", "assistant") for own, text in said if own == role
     ]
     return [marks | turn for turn in turns]
 

@@ -16,7 +16,7 @@ from typing import Any
 from ._columns import meaning_of, spelled
 from ._fields import cell_text, lookup, unpacked
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #c9748b4a
+# %% ../../../nbs/data/shapes/05_profile.ipynb #91846687
 _WORDS = {
     "question": "question prompt instruction query problem request q stem frage pregunta pergunta domanda vraag soru "
     "pytanie вопрос 问题 問題 質問 질문",
@@ -34,7 +34,8 @@ _WORDS = {
     "id": "id idx index uuid guid uid key no nr unnamed",
     "aside": "note remark explanation rationale equation formula url link author user username annotator date time "
     "timestamp created updated license licence source split subset dataset version lang language model generator meta "
-    "metadata score difficulty level count length len start end tok token test file filename path domain type flag",
+    "metadata score difficulty level count length len start end tok token test file filename path domain type flag "
+    "view vote upvote like year",
 }
 _HINTS = {word: hint for hint, words in _WORDS.items() for word in words.split()}
 _BY_MEANING = {"prompt": "question", "response": "answer", "id": "id"}
@@ -59,7 +60,7 @@ def hint_of(name: str) -> str:
         return "input" if words[0] == "source" else hints[-2]  # as in answer_text
     return hints[-1] if hints else ""
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #2c93a56f
+# %% ../../../nbs/data/shapes/05_profile.ipynb #4986a3b6
 @dataclass(frozen=True, eq=False)
 class Column:
     name: str
@@ -68,6 +69,7 @@ class Column:
     cells: list[str]
     words: float  # in the average cell
     asks: bool
+    place: int = 0  # from the left
 
     def holds(self, other: "Column") -> bool:
         "Whether the other's cell is a part of this one's, in most rows."
@@ -123,7 +125,7 @@ def _column(name: str, values: list[Any], hint: str) -> Column:
     asks = 2 * sum(text.endswith(("?", "？", "؟")) for text in texts) > len(texts)
     return Column(name, hint, kind or _kind(texts, words, hint, name.isdigit()), cells, words, asks)
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #8b16ed6a
+# %% ../../../nbs/data/shapes/05_profile.ipynb #04875287
 def _inner_names(name: str, hint: str, value: Any) -> Iterator[tuple[str, str]]:
     if hint == "answer":
         while isinstance(value, dict | list) and value:
@@ -133,7 +135,9 @@ def _inner_names(name: str, hint: str, value: Any) -> Iterator[tuple[str, str]]:
             name, value = f"{name}.{keys[0]}", value[0] if isinstance(value, list) else value[keys[0]]
         yield name, hint
     elif isinstance(value, dict):
-        yield from ((f"{name}.{key}", hint_of(f"{name}.{key}")) for key in list(value)[:20])
+        for key, item in list(value.items())[:20]:
+            if (own := hint_of(f"{name}.{key}")) == "choices" or not isinstance(item, list):
+                yield f"{name}.{key}", own
 
 # %% ../../../nbs/data/shapes/05_profile.ipynb #089e0e74
 def _columns(name: str, hint: str, rows: Sequence[dict[str, Any]], depth: int = 2) -> Iterator[Column]:
@@ -151,7 +155,7 @@ def _columns(name: str, hint: str, rows: Sequence[dict[str, Any]], depth: int = 
     if not inner or (hint == "answer" and not is_marked and (has_alternatives or isinstance(example, dict))):
         yield column
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #b3d9c271
+# %% ../../../nbs/data/shapes/05_profile.ipynb #11199b5f
 def _in_company(columns: list[Column]) -> list[Column]:
     hints, names = {}, [spelled(column.name) for column in columns]
     if {"a", "b"} <= set(names):
@@ -160,12 +164,9 @@ def _in_company(columns: list[Column]) -> list[Column]:
     if letters and letters <= set("ABCDE") and len(columns) > 3 and not hints:
         hints = {0: "question", len(columns) - 1: "answer"} | dict.fromkeys(range(1, len(columns) - 1), "choices")
     for at in [at for at, column in enumerate(columns) if column.kind == "text" and not column.hint][2:]:
-        hints |= (
-            {at: "aside"}
-            if at not in hints and len({cell[:12] for cell in columns[at].cells}) == 1 < len(columns[at].cells)
-            else {}
-        )
-    return [replace(column, hint=hints.get(at, column.hint)) for at, column in enumerate(columns)]
+        if len({cell[:12] for cell in columns[at].cells}) == 1 < len(columns[at].cells):
+            hints.setdefault(at, "aside")
+    return [replace(column, hint=hints.get(at, column.hint), place=at) for at, column in enumerate(columns)]
 
 # %% ../../../nbs/data/shapes/05_profile.ipynb #70f1ace6
 def profile(rows: Sequence[dict[str, Any]]) -> list[Column]:

@@ -60,11 +60,11 @@ def _column_names(tables: list[dict[str, Any]]) -> list[str]:
         names |= dict.fromkeys([name, *(f"{name}.{key}" for key in (cell if isinstance(cell, dict) else ()))])
     return list(names)
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #68bf0719
+# %% ../../../nbs/data/shapes/07_settle.ipynb #9a3a9725
 def lacking(reading: Reading, records: Sequence[Record]) -> dict[str, str]:
     "For each meaning, a column that `reading` names and no record has."
     pairs = [(meaning, name) for meaning, names in reading.names().items() for name in names]
-    return {meaning: name for meaning, name in pairs if not any(lookup(record.cells, name) for record in records)}
+    return {meaning: name for meaning, name in pairs[::-1] if not any(lookup(record.cells, name) for record in records)}
 
 # %% ../../../nbs/data/shapes/07_settle.ipynb #7786ec60
 def require_columns(reading: Reading, records: Sequence[Record]) -> None:
