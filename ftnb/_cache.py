@@ -56,15 +56,15 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
-# %% ../nbs/03_cache.ipynb #d970172d
-def cached(folder: Path, build: Callable[[Path], None]) -> Path:
+# %% ../nbs/03_cache.ipynb #c09d735e
+def cached(folder: Path, build: Callable[[Path], None], is_current: Callable[[Path], bool] = lambda _: True) -> Path:
     "`folder`, which `build` fills unless that has been done. One process builds while the others wait."
-    if _is_whole(folder):
+    if _is_whole(folder) and is_current(folder):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
+            if not (_is_whole(folder) and is_current(folder)):
                 _publish(folder, build)
     except OSError as error:
         raise InputError(

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'FAINT', 'text', 'box', 'note', 'bar', 'ViewBlock', 'Lines', 'Table', 'Histogram',
-           'MarkedExample', 'View']
+           'Thumbnail', 'thumbnails', 'MarkedExample', 'View']
 
-# %% ../nbs/01_display.ipynb #fb34950b
+# %% ../nbs/01_display.ipynb #1f63366e
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from ._errors import printable
 
@@ -90,11 +90,30 @@ class Histogram:
             rows.append(box("display:flex;gap:.6em;align-items:center", named, filled, f"{count:,}"))
         return "".join(rows)
 
-# %% ../nbs/01_display.ipynb #560266c9
+# %% ../nbs/01_display.ipynb #70050c8f
+class Thumbnail(TypedDict):
+    jpeg: str  # in base 64
+    size: tuple[int, int]  # of the picture as it is trained on
+    tokens: int
+
+# %% ../nbs/01_display.ipynb #e05ae635
+def thumbnails(pictures: Sequence[Thumbnail]) -> str:
+    "Each with what it costs."
+    figures = (
+        f'<div><img alt="A picture in the prompt" style="display:block;min-width:56px;max-height:128px" '
+        f'src="data:image/jpeg;base64,{escape(one["jpeg"])}">'
+        + box("font-size:11px;opacity:.75", text("{}×{}, {:,} tokens".format(*one["size"], one["tokens"])))
+        + "</div>"
+        for one in pictures
+    )
+    return box("display:flex;flex-wrap:wrap;gap:6px;margin:4px 0", *figures) if pictures else ""
+
+# %% ../nbs/01_display.ipynb #a38a1be2
 @dataclass(frozen=True)
 class MarkedExample:
     name: str
     stretches: list[tuple[str, bool]]  # each with whether it is learned
+    pictures: Sequence[Thumbnail] = ()
 
     def text(self, colour: bool) -> str:
         def marked(words: str) -> str:
@@ -108,6 +127,7 @@ class MarkedExample:
         mark = '<mark style="background:rgba(46,160,67,.3);color:inherit;padding:0">{}</mark>'
         body = "".join((mark if learned else "{}").format(escape(words)) for words, learned in self._shortened())
         title = f"<b>{text(self.name)}</b> (what is learned is {mark.format('highlighted')})"
+        title += thumbnails(self.pictures)
         return f'{title}<pre style="white-space:pre-wrap;border-left:3px solid #8884;padding-left:.6em">{body}</pre>'
 
     def _shortened(self) -> Iterator[tuple[str, bool]]:

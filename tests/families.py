@@ -95,13 +95,16 @@ def published_class(folder):
     return getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
 
 
-def published_model(family, **changes):
+def published_model(family, vision=None, outer=None, **changes):
     kind, text, whole = FAMILIES[family]
+    whole = whole | {"vision_config": whole["vision_config"] | vision} if vision else whole
     text, auto = tiny_config(kind, **text | changes), transformers.AutoModelForCausalLM
     if whole:
         tokens = {"image_token_id": 270, "tie_word_embeddings": True, "initializer_range": 0.1}
         auto = transformers.AutoModelForImageTextToText
-    config = AutoConfig.for_model(family, text_config=text.to_dict(), **whole | tokens) if whole else text
+    config = (
+        AutoConfig.for_model(family, text_config=text.to_dict(), **whole | tokens | (outer or {})) if whole else text
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = auto.from_config(config)

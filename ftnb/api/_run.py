@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #6843832b
+# %% ../../nbs/api/01_run.ipynb #9f6aa096
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -77,8 +77,16 @@ class Run:
 
         return compare(self._folder)
 
-    def chat(self, prompt: str | list[dict[str, Any]] | dict[str, Any], *, max_new_tokens: int = 256) -> str:
-        "The trained model's answer to a message, to a list of them with roles, or to a row with the run's columns."
+    def chat(
+        self, prompt: str | list[dict[str, Any]] | dict[str, Any], *, images: Any = None, max_new_tokens: int = 256
+    ) -> str:
+        """The trained model's answer to a message, to a list of them with roles, or to a row with the run's columns.
+
+        `images` are the pictures that the message is about: files, addresses or PIL images.
+        """
+        from ftnb.inference._chat import about
+
+        prompt = prompt if images is None or isinstance(prompt, dict) else about(prompt, images)
         return self.generate([prompt], max_new_tokens=max_new_tokens)[0]
 
     def generate(

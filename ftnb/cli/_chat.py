@@ -15,11 +15,15 @@ import typer
 from .._errors import InputError, printable
 from ._common import BaseModel, RunPath, Trust
 
-# %% ../../nbs/cli/07_chat.ipynb #d7e25432
+# %% ../../nbs/cli/07_chat.ipynb #61e86de8
 def _turns() -> Iterator[str]:
     watched = sys.stdin.isatty()
     if watched:
-        print("/new starts again. Ctrl-C cuts an answer short. /exit or Ctrl-D leaves.", file=sys.stderr)
+        print(
+            "/new starts again. /image FILE adds a picture to your next message. "
+            "Ctrl-C cuts an answer short. /exit or Ctrl-D leaves.",
+            file=sys.stderr,
+        )
     while True:
         try:
             line = input("\n> " if watched and sys.stdout.isatty() else "")
@@ -30,13 +34,16 @@ def _turns() -> Iterator[str]:
         if line.strip():
             yield line
 
-# %% ../../nbs/cli/07_chat.ipynb #fd80a232
+# %% ../../nbs/cli/07_chat.ipynb #008ebd54
 def chat(
     run: RunPath,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the trained default.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each line as plain text, with no template.")] = False,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A picture for the first message. It can be repeated.")
+    ] = None,
     model: BaseModel = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -49,12 +56,17 @@ def chat(
     from ftnb.inference._chat import ChatSession
 
     talk = ChatSession(folder, system, lambda piece: print(piece, end="", flush=True), raw)
+    waiting = list(image or ())
     for line in _turns():
+        if line.startswith("/image "):
+            waiting.append(line.removeprefix("/image ").strip(" '\""))
+            continue
         if line.strip() == "/new":
             talk.reset()
             continue
+        images, waiting = waiting, []
         try:
-            note = "" if talk.say(line, max_new_tokens, temperature) else "[cut off at --max-new-tokens]"
+            note = "" if talk.say(line, max_new_tokens, temperature, images) else "[cut off at --max-new-tokens]"
         except (InputError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise

@@ -208,12 +208,14 @@ def with_defaults(config: Config) -> Config:
     rate = {"lora": 2e-4, "full": 2e-5, "scratch": 6e-4}[config.method] if config.objective == "sft" else 2e-5
     return config.replace(train={"lr": config.train.lr or rate})
 
-# %% ../../nbs/config/06_config.ipynb #6d5184de
+# %% ../../nbs/config/06_config.ipynb #8ff9902d
 _NOT_LEARNED = {
     "model.trust_remote_code",
     "model.scaled_fp16",
     "data.cache_dir",
     "data.show",
+    "data.image_folder",
+    "data.image_urls",
     "data.max_bad",
     "data.pad_token",
     "preference.start_from",

@@ -17,7 +17,7 @@ from ._values import Count, Location, Number, Section, ShareOrCount, Whole
 # %% ../../nbs/config/01_data.ipynb #f016a14a
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
-# %% ../../nbs/config/01_data.ipynb #351bb0cf
+# %% ../../nbs/config/01_data.ipynb #8eca0cc4
 class Columns(Section):
     "Which column is which, when ftnb can't tell."
 
@@ -32,16 +32,17 @@ class Columns(Section):
     chosen: _Name | None = Field(None, description="The column that holds the better answer of a pair.")
     rejected: _Name | None = Field(None, description="The column that holds the worse answer of a pair.")
     label: _Name | None = Field(None, description="The column that says whether the answer is good.")
+    images: _Name | None = Field(None, description="The column that holds a row's picture, or a list of them.")
     id: _Name | None = Field(None, description="The column that names each row in reports.")
 
 # %% ../../nbs/config/01_data.ipynb #c0f236d8
 FIELD = r'\{([^{}"\n]+)\}'
 
-# %% ../../nbs/config/01_data.ipynb #07b5a7ce
+# %% ../../nbs/config/01_data.ipynb #08c93c5b
 def _built_from_columns(value: object) -> object:
     if isinstance(value, dict) and not any(value.values()):
         return "".join(f"{{{name}}}" for name in value) if len(value) == 1 else list(value)
-    if isinstance(value, str) and not re.search(FIELD, value.replace("{{", "")):
+    if isinstance(value, str) and "{{" in value and not re.search(FIELD, value.replace("{{", "")):
         raise ValueError("Put a column's name in single braces, as in 'Translate: {English}'.")
     return value
 
@@ -133,7 +134,13 @@ def _length(value: object) -> object:
         raise ValueError("Use auto or a whole number from 2 up.")
     return value
 
-# %% ../../nbs/config/01_data.ipynb #056c61bb
+# %% ../../nbs/config/01_data.ipynb #5065bff4
+def _side(value: object) -> object:
+    if value != "auto" and not (str(value).isdigit() and 64 <= int(str(value)) <= 4096):
+        raise ValueError("Use auto or a count of pixels from 64 to 4096.")
+    return value
+
+# %% ../../nbs/config/01_data.ipynb #355c4426
 class DataSettings(Section):
     "The examples to learn from."
 
@@ -179,6 +186,13 @@ class DataSettings(Section):
     infer: bool = Field(
         True, description="Work out what a file holds from its values too. false goes by the usual names alone."
     )
+    image_size: Annotated[Literal["auto"] | int, BeforeValidator(_side)] = Field(
+        "auto", description="A picture's longest side, in pixels. auto is the model's usual one, or less if need be."
+    )
+    image_folder: Location | None = Field(
+        None, description="Another folder in which the pictures that the data names may be read."
+    )
+    image_urls: bool = Field(False, description="Download the pictures that the data gives as web addresses.")
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(
         {}, description="Other names for roles, as in {customer: user, agent: assistant}."
     )

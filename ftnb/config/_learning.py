@@ -29,7 +29,7 @@ def _with_numbers(value: object) -> object:
 # %% ../../nbs/config/02_learning.ipynb #75dbbcae
 _Revision = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
-# %% ../../nbs/config/02_learning.ipynb #cfae6f0e
+# %% ../../nbs/config/02_learning.ipynb #977727db
 class ModelSettings(Section):
     "The model to start from."
 
@@ -47,6 +47,7 @@ class ModelSettings(Section):
         "auto", description="The type to compute in. auto is bf16 where it is native, fp16 on older GPUs, else fp32."
     )
     quant_experts: bool = Field(True, description="Whether 4bit also holds a mixture's experts in 4 bits.")
+    train_vision: bool = Field(False, description="Also train the part of the model that reads pictures.")
     scaled_fp16: bool = Field(
         False, description="In fp16, keep activations in fp32 from the start. A model that overflows does so anyway."
     )

@@ -12,10 +12,10 @@ from typing import Any
 
 from ._config import Config
 
-# %% ../../nbs/config/11_shared.ipynb #24f45f2c
+# %% ../../nbs/config/11_shared.ipynb #9482223e
 _SHARED = {
-    "model": "quant precision",
-    "data": "max_length train_on",
+    "model": "quant precision train_vision",
+    "data": "max_length train_on image_size",
     "lora": "r alpha dropout targets dora rslora bias",
     "train": "epochs steps batch_size lr schedule warmup max_warmup optimizer weight_decay max_grad_norm seed",
     "preference": "beta loss good_weight bad_weight reward_weights generations max_new_tokens temperature",

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['refusal', 'audit_groups', 'DataRefused']
 
-# %% ../../nbs/data/05_auditing.ipynb #421076a2
+# %% ../../nbs/data/05_auditing.ipynb #1d9b5e2e
 import math
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
+from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from .._display import MarkedExample
 from .._errors import InputError
-from ._audit import Audit, HeldOutCounts, LengthStats, SourceAudit, counted, finding_lines
+from ._audit import Audit, HeldOutCounts, LengthStats, PictureStats, SourceAudit, counted, finding_lines
 from ._encode import Encoding, RowCounts, RowFinding
 from ._groups import IGNORE, Example, Groups
 from ._labels import labels_in, spoilers
+from .pictures._ids import keys_in
 from .shapes._messages import UnknownRoles
 
 # %% ../../nbs/data/05_auditing.ipynb #eb538ab3
@@ -54,13 +58,15 @@ def refusal(row_counts: RowCounts, max_bad: float, what: str) -> str | None:
         )
     return None
 
-# %% ../../nbs/data/05_auditing.ipynb #c7b4589f
+# %% ../../nbs/data/05_auditing.ipynb #f1d631bb
 def _stretches(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
     learned = example.labels != IGNORE
     edges = [0, *(np.flatnonzero(learned[1:] != learned[:-1]) + 1).tolist(), len(learned)]
 
     def decoded(start: int, end: int) -> str:
-        return str(tokenizer.decode(example.ids[start:end].tolist(), clean_up_tokenization_spaces=False))
+        runs = [(is_text, list(run)) for is_text, run in groupby(example.ids[start:end].tolist(), lambda one: one >= 0)]
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        return "".join(decode(run) if is_text else f"[{len(run)} tokens of a picture]" for is_text, run in runs)
 
     def stretch(start: int, end: int) -> str:
         # Decoded alone, a stretch could lose the space that it starts with.
@@ -91,7 +97,7 @@ def _sources(train: Groups, held_out: Groups, row_counts: RowCounts, names: Mapp
             )
     return audits
 
-# %% ../../nbs/data/05_auditing.ipynb #9b2ea3d3
+# %% ../../nbs/data/05_auditing.ipynb #cb0ce323
 def audit_groups(
     groups: Groups,
     train: Groups,
@@ -103,6 +109,7 @@ def audit_groups(
     names: Mapping[int, str],
 ) -> Audit:
     "The audit of `groups`, which are all that `data.path` gave, with the first `show` of each source as examples."
+    pictures, costs = encoding.formatter._pictures, list(row_counts.pictures.values())
     by_source = [labels_in(source) for source in row_counts.sources.values()]
     labels = sum(map(Counter, by_source), Counter[str]())
     firsts = [at for entry in names or [0] for at in np.flatnonzero(groups.entries == entry)[:show]]
@@ -142,11 +149,16 @@ def audit_groups(
             dropped_rows={},
             left_out=0,
         ),
+        pictures=PictureStats(
+            count=len(costs), size=pictures.processing.size, mean_tokens=round(fmean(costs)), most_tokens=max(costs)
+        )
+        if costs
+        else None,
         sources=_sources(train, held_out, row_counts, names),
         labels=dict(labels) if all(by_source) else {},
         first_rows=[],
         examples=[
-            MarkedExample(group.name, _stretches(example, tokenizer))
+            MarkedExample(group.name, _stretches(example, tokenizer), [*map(pictures.thumbnail, keys_in(example.ids))])
             for group in map(groups.__getitem__, firsts)
             for example in group.sequences
         ],

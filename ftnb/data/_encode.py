@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RowFinding', 'SourceCounts', 'RowCounts', 'RowFilter', 'Encoding', 'within_vocabulary', 'encode_rows']
 
-# %% ../../nbs/data/01_encode.ipynb #d590386c
+# %% ../../nbs/data/01_encode.ipynb #6dab7d2b
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -19,9 +19,11 @@ from ..config._data import DataSettings
 from ._groups import IGNORE, CacheEntry, Example, Group
 from .chat._formatter import ChatFormatter
 from .chat._spans import RenderedChat
-from .readers._records import RowError
+from .chat._with_pictures import store_pictures
+from .pictures._ids import cut_point
+from .readers._records import RowError, size_of
 from .shapes._messages import UnknownRoles
-from .shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens
+from .shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, messages_of
 
 # %% ../../nbs/data/01_encode.ipynb #3ff83646
 class RowFinding(TypedDict):
@@ -46,7 +48,7 @@ def _count_answer(counts: SourceCounts, answer: str) -> None:
         answers[answer] = answers.get(answer, 0) + 1
         counts["answers"] = answers if 0 < len(answer) <= 100 and len(answers) <= 1000 else None
 
-# %% ../../nbs/data/01_encode.ipynb #9e4061c6
+# %% ../../nbs/data/01_encode.ipynb #42d60c40
 @dataclass
 class RowCounts:
     "What became of a file's rows."
@@ -70,6 +72,7 @@ class RowCounts:
     added_tokens: list[int] = field(default_factory=list)  # those of the tokenizer's that occur
 
     sources: dict[str, SourceCounts] = field(default_factory=dict)  # by name
+    pictures: dict[str, int] = field(default_factory=dict)  # the tokens that each takes, by its key
 
     def see(self, row: Row, source: str) -> None:
         "Counts a row and its shape."
@@ -115,12 +118,12 @@ class Encoding:
     extrapolates: bool = True  # whether it can read more
     packs_text: bool = False  # whether documents run on into each other
 
-# %% ../../nbs/data/01_encode.ipynb #a77e6d4e
+# %% ../../nbs/data/01_encode.ipynb #4faa7271
 def _pieces(row: Row, formatter: ChatFormatter, train_on: str, reach: int) -> list[RenderedChat]:
     if isinstance(row, Text):
         return [RenderedChat(row.text, [])]
     if isinstance(row, PromptOnly):
-        return [RenderedChat(formatter._prompt(row.messages, row.tools)[:reach], [])]
+        return [replace(piece := formatter._asking(row.messages, row.tools), text=piece.text[:reach])]
     if not isinstance(row, Conversation | Rated | Preference):
         return []
     chats = [row.prompt + row.chosen, row.prompt + row.rejected] if isinstance(row, Preference) else [row.messages]
@@ -128,13 +131,16 @@ def _pieces(row: Row, formatter: ChatFormatter, train_on: str, reach: int) -> li
     pieces = [piece for chat in chats for piece in formatter._pieces(chat, row.tools, train_on, row.notes, reach)]
     # An answer beyond the reach still labels the last token, so that its loss is noticed.
     return [
-        RenderedChat(one.text[:reach], [(min(start, reach - 1), end) for start, end in one.spans]) for one in pieces
+        one
+        if len(one.text) <= reach
+        else replace(one, text=one.text[:reach], spans=[(min(start, reach - 1), end) for start, end in one.spans])
+        for one in pieces
     ]
 
 # %% ../../nbs/data/01_encode.ipynb #a942a78d
 _Rendered = tuple[Row, list[RenderedChat] | RowError]
 
-# %% ../../nbs/data/01_encode.ipynb #5b58ea3f
+# %% ../../nbs/data/01_encode.ipynb #6ae5f49a
 def _batches(rows: Iterable[Row], encoding: Encoding, train_on: str, max_length: int) -> Iterator[list[_Rendered]]:
     # No text beyond this can be within max_length tokens, so a huge row costs no more than a long one.
     reach = (max_length + 1) * max(64, *map(len, encoding.formatter.tokenizer.get_vocab()))
@@ -143,6 +149,8 @@ def _batches(rows: Iterable[Row], encoding: Encoding, train_on: str, max_length:
         try:
             if isinstance(row, BadRow):
                 raise row.fault
+            if store_pictures(messages_of(row), encoding.formatter._pictures, row.finder):
+                row.cells = {name: cell for name, cell in row.cells.items() if size_of(cell, bytes) == size_of(cell)}
             pieces = _pieces(row := encoding.objective.accept(row), encoding.formatter, train_on, reach)
             size += sum(len(piece.text.encode()) for piece in pieces) + len(getattr(row, "ids", ()))
             batch.append((row, pieces))
@@ -221,7 +229,7 @@ def _checked(row: Row, examples: list[Example], encoding: Encoding, policy: str)
         row.notes.append("token ids outside the vocabulary were replaced by the unknown token")
     return known
 
-# %% ../../nbs/data/01_encode.ipynb #9b6b8cc1
+# %% ../../nbs/data/01_encode.ipynb #80c59cf4
 def _fitted(row: Row, examples: list[Example], data: DataSettings, limit: int, row_counts: RowCounts) -> list[Example]:
     longest = max(len(example.ids) for example in examples)
     row_counts.longest = max(row_counts.longest, longest)
@@ -234,7 +242,8 @@ def _fitted(row: Row, examples: list[Example], data: DataSettings, limit: int, r
         fix = f"It has {longest:,} tokens, and the model reads {limit:,}. Shorten the row, or use another model."
     if data.too_long == "error":
         raise InputError(f"{row.name} is too long, and data.too_long is error. {fix}")
-    cut = [Example(example.ids[:limit], example.labels[:limit]) for example in examples]
+    ends = [cut_point(example.ids, limit) for example in examples]
+    cut = [Example(example.ids[:end], example.labels[:end]) for example, end in zip(examples, ends, strict=True)]
     cut = [example for example in cut if (example.labels[1:] != IGNORE).any()]
     if isinstance(row, Preference) and (len(cut) < 2 or np.array_equal(cut[0].ids, cut[1].ids)):
         cut = []  # nothing is left to compare
@@ -250,7 +259,7 @@ def _fitted(row: Row, examples: list[Example], data: DataSettings, limit: int, r
         return []
     return cut
 
-# %% ../../nbs/data/01_encode.ipynb #434b66d5
+# %% ../../nbs/data/01_encode.ipynb #77481093
 def _prompts(row: Row, example: Example, train_on: str) -> list[bytes]:
     if isinstance(row, Preference | PromptOnly):
         asked = [row.prompt if isinstance(row, Preference) else row.messages] * 2
@@ -263,6 +272,8 @@ def _prompts(row: Row, example: Example, train_on: str) -> list[bytes]:
         start = int(np.argmax(example.labels != IGNORE))
         return [example.ids[:start].tobytes()] * 2 if start > 1 else []
     words = [(turn["role"], " ".join(turn["content"].split()), turn.get("tool_calls")) for turn in asked[1]]
+    if pictures := [key for turn in asked[1] for key in turn.get("images", ())]:
+        return [ascii(pictures[0]).encode(), ascii([words, row.tools, pictures]).encode()]
     return [ascii([words[: len(turns)], row.tools]).encode() for turns in asked]
 
 # %% ../../nbs/data/01_encode.ipynb #1be449eb
@@ -303,7 +314,7 @@ class _Blocks:
             yield from self._take(max(2, self.size - 1), keep=self.size == 2)
         yield from self._take(self.size)
 
-# %% ../../nbs/data/01_encode.ipynb #c1f68e9d
+# %% ../../nbs/data/01_encode.ipynb #8f60b46a
 def encode_rows(
     rows: Iterable[Row],
     encoding: Encoding,
@@ -347,6 +358,8 @@ def encode_rows(
                     if isinstance(row, Conversation) and row.messages[-1]["role"] == "assistant"
                     else ""
                 )
+                for key in (key for turn in messages_of(row) for key in turn.get("images", ())):
+                    row_counts.pictures[key] = len(encoding.formatter._pictures.block(key).ids)
                 group = Group(examples, row.name, _fields(row), source)
                 yield CacheEntry(group, number, prompts, answer.encode() or 0, row.entry)
         own["bad"] += row_counts.bad - bad

@@ -107,7 +107,7 @@ def _mapped(path: Path, kind: Any) -> NDArray[Any]:
     # An empty file can't be mapped.
     return np.asarray(np.memmap(path, kind, mode="r")) if path.stat().st_size else np.empty(0, kind)
 
-# %% ../../nbs/data/00_groups.ipynb #973bfca2
+# %% ../../nbs/data/00_groups.ipynb #4014b4f5
 class Groups:
     "The groups in a folder, in file order. `lengths`, `trained` and `digests` have an item for each sequence."
 
@@ -154,5 +154,6 @@ class Groups:
 
     def vocabulary(self) -> set[int]:
         "The token ids that occur in the folder."
-        counts = (np.bincount(self._ids[at : at + 2**22]) for at in range(0, len(self._ids), 2**22))
+        parts = (self._ids[at : at + 2**22] for at in range(0, len(self._ids), 2**22))
+        counts = (np.bincount(ids[ids >= 0]) for ids in parts)  # a picture's are negative
         return {token for count in counts for token in np.flatnonzero(count).tolist()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cut_length', 'PreparedData', 'prepare_data']
 
-# %% ../../nbs/data/06_prepare.ipynb #0de52a39
+# %% ../../nbs/data/06_prepare.ipynb #a45a6f99
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,8 @@ from ._labels import labels_in
 from ._split import TrainedPrompts, sample, split
 from .chat._formatter import ChatFormatter
 from .chat._templates import unfilled_names
+from .pictures._finding import PictureFinder, state_of
+from .pictures._pictures import Pictures
 from .readers._read import labels
 from .readers._sources import Source, find_sources, require_data, suffix
 from .shapes._columns import meaning_of
@@ -93,7 +95,7 @@ def _names(sources: list[Source]) -> dict[int, str]:
     is_distinct = len(set(names.values())) == len(names)
     return {entry: name if is_distinct else f"{name} ({entry + 1})" for entry, name in names.items() if len(names) > 1}
 
-# %% ../../nbs/data/06_prepare.ipynb #f086c4bf
+# %% ../../nbs/data/06_prepare.ipynb #b42a1998
 def _key(sources: list[Source], data: DataSettings, encoding: Encoding, max_length: int) -> str:
     formatter, tokenizer = encoding.formatter, encoding.formatter.tokenizer
     limits = max_length, encoding.vocabulary, formatter._new_token_ids
@@ -101,26 +103,46 @@ def _key(sources: list[Source], data: DataSettings, encoding: Encoding, max_leng
     rules = backend.to_str() if backend else str([type(tokenizer), sorted(tokenizer.get_vocab().items())])
     vocabulary = hashlib.sha256(rules.encode()).hexdigest()
     settings = [data.max_length, data.limit, encoding.objective.name, encoding.packs_text]
-    chat = [tokenizer.chat_template, tokenizer.special_tokens_map, formatter._start_ids]
+    chat = [tokenizer.chat_template, tokenizer.special_tokens_map, formatter._start_ids, formatter._pictures.model]
     return digest([_read_from(sources), labels(sources), _names(sources), settings, vocabulary, chat, limits])
 
-# %% ../../nbs/data/06_prepare.ipynb #d2b5a178
+# %% ../../nbs/data/06_prepare.ipynb #463d4fd1
 def _tokens(sources: list[Source], data: DataSettings, encoding: Encoding, max_length: int) -> tuple[Groups, RowCounts]:
     def build(draft: Path) -> None:
         counts, added = RowCounts(), encoding.formatter.tokenizer.added_tokens_decoder
-        rows = rows_in(sources, counts.notices.append, data.limit, not encoding.objective.needs_answers)
+        rows = noting(rows_in(sources, counts.notices.append, data.limit, not encoding.objective.needs_answers))
         with tqdm(rows, "Tokenizing", data.limit, leave=False, unit=" rows", delay=2, mininterval=1) as watched:
             write_groups(draft, encode_rows(watched, encoding, data, max_length, counts, _names(sources)))
         if _key(sources, data, encoding, max_length) != key:
             raise InputError("The data changed while it was being read. Start again once it is complete.")
-        counts.added_tokens = sorted(Groups(draft).vocabulary() & added.keys())
+        markers = {token for key in counts.pictures for token in pictures.block(key).ids}
+        counts.added_tokens = sorted(Groups(draft).vocabulary() & added.keys() - markers)
+        files = {name: state for finder in finders.values() for name, state in finder.consulted.items()}
+        stored = [str(pictures.file(key)) for key in counts.pictures]
         (draft / "counts.json").write_text(json.dumps(asdict(counts)))
+        (draft / "pictures.json").write_text(json.dumps([places, files, stored]))
 
-    key = _key(sources, data, encoding, max_length)
-    folder = cached(cache_root(data) / "tokens" / key, build)
+    def noting(rows: Iterator[Row]) -> Iterator[Row]:
+        for row in rows:
+            if row.finder:
+                finders[id(row.finder)] = row.finder
+            yield row
+
+    def is_current(folder: Path) -> bool:
+        were, files, stored = json.loads((folder / "pictures.json").read_bytes())
+        is_same = all(state_of(name) == state for name, state in files.items()) and (were == places or not files)
+        return is_same and all(map(state_of, stored))
+
+    key, pictures, finders = (
+        _key(sources, data, encoding, max_length),
+        encoding.formatter._pictures,
+        dict[int, PictureFinder](),
+    )
+    places = [str(Path(place).absolute()) for place in [".", *map(str, sources)]]  # that names are relative to
+    folder = cached(cache_root(data) / "tokens" / key, build, is_current)
     return Groups(folder), RowCounts(**json.loads((folder / "counts.json").read_bytes()))
 
-# %% ../../nbs/data/06_prepare.ipynb #a79f98f4
+# %% ../../nbs/data/06_prepare.ipynb #a9d4c602
 @dataclass(frozen=True)
 class PreparedData:
     "The data of a run. `fingerprint` changes exactly when the tokens, the labels or their order do."
@@ -139,6 +161,10 @@ class PreparedData:
     @property
     def formatter(self) -> ChatFormatter:
         return self.encoding.formatter
+
+    @property
+    def pictures(self) -> Pictures | None:
+        return self.formatter._pictures if self.formatter._pictures.are_trained_on else None
 
     @property
     def new_tokens(self) -> list[int]:
@@ -234,7 +260,7 @@ def _with_readings(data: DataSettings, sources: list[Source]) -> DataSettings:
         data = with_reading(data, "path", entry, first) if all(other == first for other in others) else data
     return data
 
-# %% ../../nbs/data/06_prepare.ipynb #01bd1c01
+# %% ../../nbs/data/06_prepare.ipynb #bb3eefae
 def prepare_data(
     data: DataSettings, encoding: Encoding, seed: int, notify: Notify, like: Sequence[Reading] = ()
 ) -> PreparedData:
@@ -297,6 +323,11 @@ def prepare_data(
         notify(notice)
     added = [token for token in counts.added_tokens if formatter.tokenizer.decode([token]).strip()]
     fingerprint = _fingerprint(train, held_out, counts.beside + own_counts.beside)
+    if counts.pictures or own_counts.pictures:
+        data, formatter._pictures.are_trained_on = (
+            data.model_copy(update={"image_size": formatter._pictures.processing.size}),
+            True,
+        )
     origins = {held_out.folder: own_sources, train.folder: sources}
     return PreparedData(
         train, held_out, encoding, audit, fingerprint, _with_readings(data, sources), origins, length, added

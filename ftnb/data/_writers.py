@@ -27,15 +27,17 @@ def cell_value(cell: Any) -> Any:
     "A workbook's number or date as such, and any other cell as it is."
     return cell.value if isinstance(cell, TypedCell) else cell
 
-# %% ../../nbs/data/07_writers.ipynb #c33ceba4
+# %% ../../nbs/data/07_writers.ipynb #2e401ef4
+def _in_words(value: Any) -> str:
+    return f"[{len(value):,} bytes]" if isinstance(value, bytes) else str(value)
+
+# %% ../../nbs/data/07_writers.ipynb #d5b10c3d
 def _as_text(cell: Any) -> str:
-    return (
-        ""
-        if cell is None
-        else json.dumps(cell, ensure_ascii=False, default=str)
-        if isinstance(cell, dict | list)
-        else str(cell)
-    )
+    if isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes):  # a picture, which no cell could hold
+        cell = cell.get("path")
+    if isinstance(cell, dict | list):
+        return json.dumps(cell, ensure_ascii=False, default=_in_words)
+    return "" if cell is None else _in_words(cell)
 
 # %% ../../nbs/data/07_writers.ipynb #72ba2ef5
 def _write_csv(path: Path, columns: list[str], rows: Rows, delimiter: str = ",") -> None:
@@ -76,12 +78,12 @@ def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
 def _is_no_number(cell: Any) -> bool:
     return isinstance(cell, float) and not math.isfinite(cell)  # JSON has no way to write it
 
-# %% ../../nbs/data/07_writers.ipynb #8674c1fa
+# %% ../../nbs/data/07_writers.ipynb #38c7f4b3
 def _write_json_lines(path: Path, _columns: list[str], rows: Rows) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in rows():
             values = {name: None if _is_no_number(cell) else cell_value(cell) for name, cell in row.items()}
-            file.write(json.dumps(values, ensure_ascii=False, default=str) + "\n")
+            file.write(json.dumps(values, ensure_ascii=False, default=_in_words) + "\n")
 
 # %% ../../nbs/data/07_writers.ipynb #f3127659
 def _write_parquet(path: Path, columns: list[str], rows: Rows) -> None:

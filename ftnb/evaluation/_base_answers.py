@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['example_turns', 'with_examples', 'remembered']
 
-# %% ../../nbs/evaluation/04_base_answers.ipynb #89f91541
+# %% ../../nbs/evaluation/04_base_answers.ipynb #98f747e5
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from .._cache import cache_root, digest
 from ..data.chat._formatter import ChatFormatter
@@ -19,21 +20,23 @@ from ..inference._prompts import EvalPrompt
 from ..inference._saved import usable_precision
 from ..run._folder import RunFolder
 
-# %% ../../nbs/evaluation/04_base_answers.ipynb #9e209739
-def example_turns(training: Training, formatter: ChatFormatter, room: int = 1500) -> list[dict[str, str]]:
+# %% ../../nbs/evaluation/04_base_answers.ipynb #e0ce7eb9
+def example_turns(training: Training, formatter: ChatFormatter, room: int = 1500) -> list[dict[str, Any]]:
     "Questions and their answers, as the turns of a chat."
-    turns: list[dict[str, str]] = []
+    turns: list[dict[str, Any]] = []
     for case in (row.case for row in training.rows):
         if not case or not case.wanted or isinstance(case.prompt, str) or case.prompt[-1]["role"] != "user":
             continue
         pair = [{"role": "user", "content": case.prompt[-1]["content"]}, {"role": "assistant", "content": case.wanted}]
         size = sum(len(formatter.tokenizer.tokenize(turn["content"])) + 5 for turn in pair)
+        if keys := case.prompt[-1].get("images"):
+            pair[0]["images"], size = keys, size + sum(len(formatter._pictures.block(key).ids) for key in keys)
         if size <= room and (pair[1] not in turns if training.labels else len(turns) < 6):
             turns, room = turns + pair, room - size
     return turns
 
-# %% ../../nbs/evaluation/04_base_answers.ipynb #5342a7e9
-def with_examples(case: EvalPrompt, turns: list[dict[str, str]], formatter: ChatFormatter) -> list[int] | None:
+# %% ../../nbs/evaluation/04_base_answers.ipynb #79a9bc3b
+def with_examples(case: EvalPrompt, turns: list[dict[str, Any]], formatter: ChatFormatter) -> list[int] | None:
     "The tokens of `case` with those turns after its system message, if it can have them."
     if not turns or isinstance(case.prompt, str) or not case.wanted:
         return None

@@ -16,15 +16,16 @@ from .._errors import InputError
 from ..run._events import redacted
 from ..run._folder import RunFolder
 
-# %% ../../nbs/evaluation/08_compare.ipynb #d30425b2
-def _answers(folder: RunFolder, prompt: str, most: int) -> Iterator[str]:
+# %% ../../nbs/evaluation/08_compare.ipynb #731c7e27
+def _answers(folder: RunFolder, prompt: str, images: list[bytes], most: int) -> Iterator[str]:
+    from ftnb.inference._chat import about
     from ftnb.inference._generate import replies
     from ftnb.inference._saved import base_model, saved_formatter, saved_model, trained_model
 
     formatter = saved_formatter(folder, saved_model(folder))
 
     def said(model: Any) -> str:
-        (reply,) = replies(model, [formatter.prompt_ids(prompt)], formatter.stop_ids, most)
+        (reply,) = replies(model, [formatter.prompt_ids(about(prompt, images))], formatter.stop_ids, most)
         cut = f"It hadn't ended after {most:,} tokens." if reply.end == "length" else ""
         return text(reply.text(formatter.tokenizer)) + (_aside(cut) if cut else "") or _aside("It said nothing.")
 
@@ -45,20 +46,22 @@ def _columns(base: str, tuned: str) -> str:
         box(f"{frame};border:1px solid {BLUE}", box("font-weight:600", "After training"), tuned),
     )
 
-# %% ../../nbs/evaluation/08_compare.ipynb #50f5b474
+# %% ../../nbs/evaluation/08_compare.ipynb #f6b06e82
 def compare(folder: RunFolder) -> Any:
     "A widget that puts a prompt to a run, before and after its training."
     shown = w.HTML()
     prompt = w.Textarea(placeholder="Type a prompt", rows=2, layout={"flex": "1 1 300px", "width": "auto"})
     most = w.BoundedIntText(256, min=1, max=32_768, description="Max tokens", layout={"width": "165px"})
+    upload = w.FileUpload(accept="image/*", multiple=True, description="Pictures")
     ask = w.Button(description="Compare", button_style="primary", layout={"width": "90px"})
 
     def clicked(_: object) -> None:
         ask.disabled, shown.value = True, _columns(_aside("Waiting…"), _aside("Loading the model and answering…"))
         try:
-            if not prompt.value.strip():
+            files = upload.value.values() if isinstance(upload.value, dict) else upload.value  # in ipywidgets 7, and 8
+            if not (images := [bytes(file["content"]) for file in files]) and not prompt.value.strip():
                 raise InputError("Type a prompt first.")
-            answers = _answers(folder, prompt.value, most.value)
+            answers = _answers(folder, prompt.value, images, most.value)
             shown.value = _columns(_aside("Answering…"), tuned := next(answers))
             (base,) = answers
             shown.value = _columns(base, tuned)
@@ -69,5 +72,6 @@ def compare(folder: RunFolder) -> Any:
 
     ask.on_click(clicked)
     title = w.HTML("<b>Try it</b>: the same prompt, before and after training")
-    asking = w.HBox([prompt, most, ask], layout={"flex_flow": "row wrap"})
+    has_pictures = folder.config().data.image_size != "auto"
+    asking = w.HBox([prompt, *[upload] * has_pictures, most, ask], layout={"flex_flow": "row wrap"})
     return w.VBox([title, asking, shown], layout={"max_width": "860px"}).add_class("ftnb-compare")

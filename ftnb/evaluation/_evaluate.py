@@ -126,7 +126,7 @@ def _answers(cases: Sequence[EvalPrompt], tokenizer: Any, **said: Sequence[Reply
         rows.append(row)
     return rows
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #1952c60a
+# %% ../../nbs/evaluation/07_evaluate.ipynb #127bbadb
 def before_and_after(
     folder: RunFolder,
     cases: Sequence[EvalPrompt],
@@ -182,6 +182,9 @@ def before_and_after(
             if usual and all(reply.ids for reply in usual):
                 found["general_agreement"] = agreement(policy, general, [reply.ids for reply in usual])
             found["suspects"] = suspect_rows(policy, training, min(deadline, time.monotonic() + 60))
+    for row in [*answers, *found.get("suspects", {}).get("rows", ())]:
+        keys = [key for turn in row["prompt"] if isinstance(turn, dict) for key in turn.get("images", ())]
+        row |= {"pictures": list(map(formatter._pictures.thumbnail, keys))} if keys else {}
     notes = [f"{len(cases) - len(usable)} prompts were too long for the model to answer."] * (len(usable) < len(cases))
     if any(reply.end == "time" for reply in said["before"] + after) or len(reached) < len(usable):
         notes.append("Time ran out before every answer was finished. Raise run.report_time, or use `ftnb eval`.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['config_data', 'Training', 'keep_data', 'HeldOut', 'own_held_out', 'training_of', 'saved_encoding', 'held_out_in']
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #01ae4894
+# %% ../../nbs/evaluation/01_held_out.ipynb #299a2c41
 import json
 import os
 import re
@@ -29,6 +29,8 @@ from ..data._encode import Encoding
 from ..data._groups import Group
 from ..data._prepare import PreparedData, prepare_data
 from ..data._split import TrainedPrompts
+from ..data.pictures._ids import keys_in
+from ..data.pictures._pictures import file_name
 from ._findings import AUDIT, kept_data
 from ftnb.evaluation._trained_rows import (
     TrainedRow,
@@ -60,7 +62,7 @@ def _earlier_run(config: Config) -> RunFolder | None:
 def _replayed(config: Config, data: PreparedData) -> list[TrainedRow]:
     return to_replay(data, training_of(run).rows) if (run := _earlier_run(config)) else []
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #0e0d401c
+# %% ../../nbs/evaluation/01_held_out.ipynb #bea99dd4
 def config_data(config: Config, notify: Notify) -> PreparedData:
     "The data that `config` trains on and holds out."
     encoding = load_encoding(OBJECTIVES[config.objective], config.model, config.data, config.method != "scratch")
@@ -71,6 +73,9 @@ def config_data(config: Config, notify: Notify) -> PreparedData:
         )
         data = replace(data, held_out=unseen)
     if rows := _replayed(config, data):
+        if run and any(one.ids.min() < 0 for row in rows for one in row.group.sequences):
+            pictures = data.formatter._pictures
+            pictures.folders, pictures.are_trained_on = [*pictures.folders, run.path / KEPT_DATA], True
         notify(f"Mixing in {counted(len(rows), 'row')} of the earlier run, so that it isn't forgotten (data.replay).")
         return with_replay(data, rows)
     if (
@@ -120,7 +125,7 @@ def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("w") as file:
         file.writelines(json.dumps(row, default=np.ndarray.tolist) + "\n" for row in rows)
 
-# %% ../../nbs/evaluation/01_held_out.ipynb #e1ae9983
+# %% ../../nbs/evaluation/01_held_out.ipynb #6887e70a
 def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
     "Writes the folder unless it is there, and returns `config` with the paths to store."
     fileless, seen = _fileless(config), TrainedPrompts.of(data.train, config.data)
@@ -143,6 +148,13 @@ def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
         )
         for file, name in fileless.values():
             shutil.copyfile(file, draft / name)
+            for picture in file.parent.glob("*.png"):
+                shutil.copyfile(picture, draft / picture.name)
+        if pictures := data.pictures:
+            groups = [*data.held_out, *(row.group for row in training.rows)]
+            rows = [one.ids for group in groups for one in group.sequences] + [case.ids for case in training.earlier]
+            for key in {key for ids in rows for key in keys_in(ids)}:
+                shutil.copyfile(pictures.file(key), draft / file_name(key))
         if start := config.preference.start_from:
             (draft / "start").mkdir()
             for name in ("adapter_config.json", "adapter_model.safetensors"):

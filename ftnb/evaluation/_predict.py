@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predicted']
 
-# %% ../../nbs/evaluation/09_predict.ipynb #7d866874
+# %% ../../nbs/evaluation/09_predict.ipynb #e57ad5a6
 import json
 import os
 import tempfile
@@ -25,13 +25,15 @@ from ..config._data import Columns, DataSettings, Reading
 from ..data._audit import counted
 from ..data._writers import Rows, writer_for
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._with_pictures import store_pictures
+from ..data.pictures._finding import PictureFinder
 from ..data.readers._read import labels as file_labels
 from ..data.readers._read import read_records
 from ..data.readers._records import Record, RowError
 from ..data.readers._sources import Source, find_sources, require_data
 from ..data.shapes._columns import UnknownColumns, find_layout, spelled
 from ..data.shapes._rows import Conversation, PromptOnly, RowReader
-from ..data.shapes._settle import first_records, lacking, require_columns
+from ..data.shapes._settle import first_records, lacking, require_columns, with_own_pictures
 from ._checks import choose_labels, scoring
 from ._held_out import Training, training_of
 from ..inference._generate import replies
@@ -63,17 +65,22 @@ def _prompt_columns(names: list[str], trained: dict[str, str], column: str | Non
         "Name it with --column (in Python, column=)."
     )
 
-# %% ../../nbs/evaluation/09_predict.ipynb #abf28242
+# %% ../../nbs/evaluation/09_predict.ipynb #ade29d57
 def _built_prompt(source: Source, readings: list[Reading]) -> Reading | None:
-    records = first_records(source)
+    records, readings = first_records(source), [with_own_pictures(source, reading) for reading in readings]
     asking = [
         Reading(prompt=one.prompt, columns=one.columns.model_copy(update=_ANSWERS | {"id": None})) for one in readings
     ]
     for reading in asking:
-        is_built = reading.prompt or "." in (reading.columns.prompt or "") or (readings[1:] and reading.columns.prompt)
+        is_built = (
+            reading.prompt
+            or "." in (reading.columns.prompt or "")
+            or (readings[1:] and reading.columns.prompt)
+            or reading.columns.images
+        )
         if is_built and not lacking(reading, records):
             return reading
-    if all(reading.prompt for reading in asking):
+    if all(reading.prompt or reading.columns.images for reading in asking):
         require_columns(asking[0], records)
     return None
 
@@ -93,7 +100,7 @@ def _records(sources: list[Source], notify: Notify) -> Iterator[Record]:
     for source, label in zip(sources, file_labels(sources), strict=True):
         yield from read_records(source, notify, label)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #ede276e5
+# %% ../../nbs/evaluation/09_predict.ipynb #2296a792
 @dataclass(frozen=True)
 class _Table:
     sources: list[Source]
@@ -104,7 +111,12 @@ class _Table:
     def records(self) -> Iterator[Record]:
         return _records(self.sources, lambda notice: None)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #f14f1e63
+    def readers(self) -> Iterator[tuple[Record, RowReader]]:
+        for source in self.sources:
+            reader = RowReader(self.data, PictureFinder.of(source))
+            yield from ((record, reader) for record in read_records(source, lambda notice: None))
+
+# %% ../../nbs/evaluation/09_predict.ipynb #31daa656
 def _table(
     trained: DataSettings, training: Training, path: Any, column: str | None, sheet: str | None, notify: Notify
 ) -> _Table:
@@ -122,14 +134,18 @@ def _table(
     if taken := sorted(columns.keys() & {"prediction", *["confidence"] * bool(training.labels)}):
         raise InputError(f"The file has a column called {taken[0]} already. Rename it, so that it isn't lost.")
     read = training.columns or trained.columns.model_dump(exclude_none=True)
-    built = None if column else _built_prompt(sources[0], trained.readings())
+    readings = trained.readings()
+    if column and readings[0].columns.images:
+        readings = [Reading(columns=Columns(prompt=column, images=readings[0].columns.images))]
+    built = None if column and not readings[0].columns.images else _built_prompt(sources[0], readings)
     reading = built or Reading(columns=_prompt_columns([name for name in columns if name], read, column))
     return _Table(sources, data.read_as(reading), list(columns), rows)
 
-# %% ../../nbs/evaluation/09_predict.ipynb #afb63e2f
+# %% ../../nbs/evaluation/09_predict.ipynb #0635d199
 def _prompt_ids(record: Record, reader: RowReader, formatter: ChatFormatter, room: int) -> list[int] | None:
     if isinstance(row := next(reader.rows(record)), Conversation | PromptOnly):
         with suppress(RowError, UnicodeError):
+            store_pictures(row.messages, formatter._pictures, row.finder)
             ids = formatter.prompt_ids(
                 row.messages[: -1 if row.messages[-1]["role"] == "assistant" else None], row.tools
             )
@@ -168,7 +184,7 @@ def _predicting(folder: RunFolder, labels: dict[str, list[int]], most: int) -> I
         policy = until.enter_context(scoring(model, folder.config(), sample))
         yield lambda prompts: [(label, round(share, 4)) for label, share in choose_labels(policy, prompts, labels)]
 
-# %% ../../nbs/evaluation/09_predict.ipynb #068f09e9
+# %% ../../nbs/evaluation/09_predict.ipynb #34506747
 def _fill(
     journal: Path, table: _Table, folder: RunFolder, labels: dict[str, list[int]], most: int, notify: Notify
 ) -> None:
@@ -176,12 +192,11 @@ def _fill(
         notify(f"Carrying on after {counted(done, 'row')}.")
     if done == table.rows:
         return
-    formatter, waiting = saved_formatter(folder, saved := saved_model(folder)), islice(table.records(), done, None)
+    formatter, waiting = saved_formatter(folder, saved := saved_model(folder)), islice(table.readers(), done, None)
     room = positions(spec_for(folder, saved).architecture.get_text_config()) - max(map(len, labels.values()), default=0)
-    reader = RowReader(table.data)
     bar = tqdm(desc="Predicting", total=table.rows, initial=done, unit=" rows", delay=2, mininterval=1)
     with _predicting(folder, labels, most) as predict, journal.open("a") as file, bar:
-        while batch := [_prompt_ids(record, reader, formatter, room) for record in islice(waiting, 64)]:
+        while batch := [_prompt_ids(record, reader, formatter, room) for record, reader in islice(waiting, 64)]:
             found = iter(predict([ids for ids in batch if ids]) if any(batch) else ())
             file.writelines(json.dumps(next(found) if ids else [None, None]) + "\n" for ids in batch)
             file.flush()
@@ -194,12 +209,13 @@ def _joined(journal: Path, table: _Table, has_labels: bool) -> Iterator[dict[str
         for record, (prediction, detail) in zip(table.records(), map(json.loads, file), strict=True):
             yield _all_cells(record) | {"prediction": prediction} | ({"confidence": detail} if has_labels else {})
 
-# %% ../../nbs/evaluation/09_predict.ipynb #213a031b
+# %% ../../nbs/evaluation/09_predict.ipynb #1ab93759
 def _shortfalls(journal: Path, most: int) -> Iterator[str]:
     with journal.open() as file:
         ends = Counter(detail for _, detail in map(json.loads, file) if not isinstance(detail, float))
     if ends[None]:
-        yield f"No prediction for {counted(ends[None], 'row')} whose prompt is empty, too long or not text."
+        rows = counted(ends[None], "row")
+        yield f"No prediction for {rows} whose prompt is empty or too long, or whose picture can't be read."
     if ends["length"]:
         yield f"{counted(ends['length'], 'answer')} hadn't ended after max_new_tokens={most}, and are cut short."
 

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['render', 'as_page', 'run_report']
 
-# %% ../../nbs/evaluation/06_report.ipynb #66eea2b3
+# %% ../../nbs/evaluation/06_report.ipynb #57042b52
 from typing import Any
 
 from jinja2 import Environment
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from .._display import thumbnails
 from .._errors import printable
 from ..config._config import Config
+from ..data.shapes._messages import PICTURE
 from ._findings import Evaluation, measures, remarks, score_table, table, verdict
 from ..monitor._plots import as_png, plot_curves, plot_measures
 from ..run._events import LogEntry, redacted
@@ -40,14 +43,14 @@ _STYLE = """
 .ftnb-report > details { margin-top: .8em; }
 """
 
-# %% ../../nbs/evaluation/06_report.ipynb #c94c17af
+# %% ../../nbs/evaluation/06_report.ipynb #c9901bbf
 _BODY = """
 {% macro answers(rows, columns) %}<table class="answers">
 <tr><th>Prompt</th>{% for column in columns %}<th>{{ columns[column] }}</th>{% endfor %}</tr>
 {% for row in rows %}<tr><td><div class="quiet">{{ row.row }}</div>
 {% if row.earlier %}<details class="quiet"><summary>earlier messages</summary>
 <div class="text" dir="auto">{{ row.earlier }}</div></details>{% endif %}
-<div class="text" dir="auto">{{ row.last }}</div></td>
+{{ row.thumbnails }}<div class="text" dir="auto">{{ row.last }}</div></td>
 {% for column in columns %}<td{% if column != "wanted" and row.wanted and row[column] == row.wanted %} class="right"
 title="an exact match"{% endif %}><div class="text" dir="auto">{{ row[column] or "" }}</div>
 <div class="quiet">{{ ends.get(row.get(column ~ "_end"), "") }}</div></td>{% endfor %}</tr>
@@ -102,13 +105,14 @@ def _clipped(text: str | None, most: int = 4000) -> str | None:
 # %% ../../nbs/evaluation/06_report.ipynb #240ab5e0
 _COLUMNS = {"wanted": "Wanted", "before": "Before", "shown": "Before, with examples", "after": "After"}
 
-# %% ../../nbs/evaluation/06_report.ipynb #d64b38f7
+# %% ../../nbs/evaluation/06_report.ipynb #ddb7a571
 def _shown(answer: dict[str, Any]) -> dict[str, Any]:
     *earlier, last = [{"content": answer["prompt"]}] if isinstance(answer["prompt"], str) else answer["prompt"]
     lines = (f"{turn['role']}: {turn['content'] or turn.get('tool_calls', '')}" for turn in earlier)
     texts = {key: answer.get(key) for key in _COLUMNS}
     texts |= {"earlier": "\n\n".join(lines), "last": last["content"]}
-    return answer | {key: _clipped(text) for key, text in texts.items()}
+    texts = {key: _clipped(text and text.replace(PICTURE, "")) for key, text in texts.items()}
+    return answer | texts | {"thumbnails": Markup(thumbnails(answer.get("pictures", ())))}
 
 # %% ../../nbs/evaluation/06_report.ipynb #ec5c41b9
 def render(found: Evaluation, config: Config, title: str, subtitle: str, pictures: dict[str, Figure]) -> str:

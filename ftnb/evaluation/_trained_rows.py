@@ -51,15 +51,16 @@ def group_from(stored: dict[str, Any]) -> Group:
     sequences = [Example(np.array(one["ids"]), np.array(one["labels"])) for one in stored["sequences"]]
     return Group(sequences, stored["name"], stored["fields"], stored.get("source", ""))
 
-# %% ../../nbs/evaluation/00_trained_rows.ipynb #d692b175
+# %% ../../nbs/evaluation/00_trained_rows.ipynb #902d4d3e
 def sample_rows(data: PreparedData, replayed: Sequence[TrainedRow]) -> list[TrainedRow]:
     "Some of the rows that `data` trains on, in a random order: at most 500, of half a million tokens together."
     own, random = data.from_file or data.train, np.random.RandomState(0)
-    chosen = own.only(np.sort(random.permutation(len(own))[: max(500 - len(replayed), 250)]))
+    most = 100 if data.pictures else 500  # the run's folder holds their pictures too
+    chosen = own.only(np.sort(random.permutation(len(own))[: max(most - len(replayed), most // 2)]))
     cases = {case.name: case for case in cases_in(replace(data, held_out=chosen))}
     pairs = zip(chosen, chosen.prompts.tolist(), strict=True)
     rows = [*(TrainedRow(group, prompts, cases.get(group.name)) for group, prompts in pairs), *replayed]
-    rows = [rows[at] for at in random.permutation(len(rows))[:500]]
+    rows = [rows[at] for at in random.permutation(len(rows))[:most]]
     sizes = np.cumsum([sum(len(one.ids) for one in row.group.sequences) for row in rows])
     return rows[: max(int(np.searchsorted(sizes, 500_000)), 1)]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ExportSpec', 'exportable', 'origin', 'is_current', 'default_target', 'export']
 
-# %% ../../nbs/export/08_export.ipynb #74f30e2e
+# %% ../../nbs/export/08_export.ipynb #63fa0323
 import errno
 import os
 import re
@@ -22,11 +22,12 @@ import torch
 
 from .._errors import InputError, Notify, did_you_mean
 from ..data.chat._formatter import ChatFormatter
-from ._backends import in_llama_cpp, in_ollama, in_transformers, run_tool
+from ._backends import PROJECTOR, in_llama_cpp, in_ollama, in_transformers, run_tool
 from ._merge import Merged, merge, natural_dtype, write_merged
 from ._modelfile import modelfile
 from ._verify import CheckResult, verify
 from ..inference._saved import finished_result, forget_models, saved_formatter, saved_model, spec_for
+from ..models._spec import ModelSpec
 from ..run._checkpoints import size_text
 from ..run._folder import RESULTS, RunFolder
 from ..run._record import checkpoints_in
@@ -124,7 +125,7 @@ def _convert(script: Path, merged: Merged, natural: torch.dtype, path: Path, dty
     run_tool([sys.executable, str(script), str(source), "--outfile", str(path), "--outtype", dtype])
     shutil.rmtree(source)
 
-# %% ../../nbs/export/08_export.ipynb #58f7483d
+# %% ../../nbs/export/08_export.ipynb #46625b1e
 def _gguf_writer(
     merged: Merged, formatter: ChatFormatter, natural: torch.dtype, notify: Notify
 ) -> tuple[Callable[[Path, str], None], int]:
@@ -133,7 +134,7 @@ def _gguf_writer(
     from ftnb.export._vocabulary import Unsupported, vocabulary
 
     try:
-        plan, rows = plan_gguf(merged), merged.model.config.vocab_size
+        plan, rows = plan_gguf(merged), merged.model.config.get_text_config().vocab_size
         words = vocabulary(formatter.tokenizer, rows, formatter.stop_ids, formatter.prompt_ids("Hi"))
     except Unsupported as why:
         script = _converter(str(why))
@@ -174,6 +175,28 @@ def _write_gguf(
         for caveat in caveats:
             notify(caveat)
 
+# %% ../../nbs/export/08_export.ipynb #a9f0452b
+def _write_projector(draft: Path, merged: Merged, formatter: ChatFormatter, order: ExportSpec) -> None:
+    from ftnb.export._gguf import write_gguf
+    from ftnb.export._projector import plan_projector
+
+    plan = plan_projector(merged, formatter._pictures.processing.processor.image_processor)
+    write_gguf(draft / PROJECTOR, plan, None, "f32" if order.dtype == "f32" else "f16")
+
+# %% ../../nbs/export/08_export.ipynb #44ff8fdc
+def _has_pictures(folder: RunFolder, saved: Path) -> bool:
+    return (saved / "processor_config.json").exists() and folder.config().data.image_size != "auto"
+
+# %% ../../nbs/export/08_export.ipynb #982e733d
+def _require_projector(spec: ModelSpec, order: ExportSpec, is_file: bool) -> None:
+    if spec.architecture.model_type != "idefics3" or order.to == "ollama":
+        raise InputError(
+            "This run was trained on pictures, which llama.cpp reads with a second file, the projector. ftnb writes "
+            "that only for SmolVLM, and only with --to gguf. Export to merged."
+        )
+    if is_file:
+        raise InputError("A model that reads pictures is two GGUF files. Give a folder with --out.")
+
 # %% ../../nbs/export/08_export.ipynb #5d22dda7
 def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: ExportSpec) -> CheckResult:
     engines: dict[str, Any] = {"llama.cpp": partial(in_llama_cpp, draft / order.file_name)}
@@ -196,7 +219,7 @@ def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: Ex
         )
     return verdict
 
-# %% ../../nbs/export/08_export.ipynb #2ca24073
+# %% ../../nbs/export/08_export.ipynb #74bbb797
 def _build(folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check: bool, notify: Notify) -> list[str]:
     forget_models()  # merging needs room, on the GPU too
     model, formatter = spec_for(folder, saved), saved_formatter(folder, saved)
@@ -208,6 +231,9 @@ def _build(folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check
             write_merged(merged, draft, dtype)
         else:
             _write_gguf(draft, merged, formatter, natural, order, notify)
+            if _has_pictures(folder, saved):
+                _write_projector(draft, merged, formatter, order)
+                notify(f"For pictures, also give llama.cpp the file {PROJECTOR} beside it, with --mmproj.")
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not re.search("requested and", str(error)):
             raise
@@ -230,7 +256,7 @@ def default_target(folder: RunFolder, saved: Path, order: ExportSpec) -> Path:
     is_result = weights_id(saved) == weights_id(result) or not (result or folder.chosen)
     return (folder.path if is_result else home_of(folder, step_of(saved, folder))) / order.folder_name
 
-# %% ../../nbs/export/08_export.ipynb #96b349f3
+# %% ../../nbs/export/08_export.ipynb #a45f6a0f
 def export(
     folder: RunFolder,
     order: ExportSpec,
@@ -251,6 +277,8 @@ def export(
         return made
     _require_free(target, is_file, overwrite)
     _require_tools(order)
+    if order.to != "merged" and _has_pictures(folder, saved):
+        _require_projector(spec_for(folder, saved), order, is_file)
     if target == Path.cwd().resolve() or target.is_relative_to(saved.resolve()):
         raise InputError(f"An export can't take the place of {target}. Give a new folder with --out.")
     notify(f"Writing {made}…")

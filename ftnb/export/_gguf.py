@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GgufContents', 'plan_gguf', 'write_gguf', 'adds_bos']
 
-# %% ../../nbs/export/04_gguf.ipynb #ad65dd1a
+# %% ../../nbs/export/04_gguf.ipynb #ae228488
 import copy
 import math
 from collections.abc import Callable
@@ -20,12 +20,14 @@ import torch
 from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ._merge import Merged
 from ._tensors import cast
 from ._vocabulary import Unsupported, Vocabulary
-from ..models._stored import LazyTensor
+from ..models._stored import LazyTensor, loaded_names
+from ..models._towers import in_whole_model
 from ..models.families._known import family_of
 
 # %% ../../nbs/export/04_gguf.ipynb #47a11ae6
@@ -122,9 +124,23 @@ class GgufContents:
     tensors: dict[str, LazyTensor]
     caveats: list[str]
 
-# %% ../../nbs/export/04_gguf.ipynb #cfa9841b
+# %% ../../nbs/export/04_gguf.ipynb #7d8a1524
+def _text_part(merged: Merged) -> Merged:
+    "The language model inside one that reads pictures, as if it had been published alone."
+    whole, text = merged.model, copy.deepcopy(merged.model.config.get_text_config())
+    if whole.config.get_text_config() is whole.config or not family_of(whole.config).gguf:
+        return merged
+    text.tie_word_embeddings = whole.config.tie_word_embeddings
+    with torch.device("meta"):
+        alone = AutoModelForCausalLM.from_config(text)
+    stored = {name: merged.tensors[key] for key, name in loaded_names(whole, merged.tensors).items()}
+    names = {key: in_whole_model(whole, key) for key in alone.state_dict()}
+    return Merged(alone, {key: stored[name] for key, name in names.items() if name in stored}, [])
+
+# %% ../../nbs/export/04_gguf.ipynb #280c7d4f
 def plan_gguf(merged: Merged) -> GgufContents:
     "How `merged` is written, or `Unsupported`."
+    merged = _text_part(merged)
     config = merged.model.config
     family = _family(config)
     settings, extras = _rope(config, family)
@@ -132,9 +148,9 @@ def plan_gguf(merged: Merged) -> GgufContents:
     settings |= {"sliding_window": 0} if family == "phi3" else {}
     return GgufContents(family, _settings(config) | settings, _tensors(merged, family) | tensors, _caveats(config))
 
-# %% ../../nbs/export/04_gguf.ipynb #248966c5
+# %% ../../nbs/export/04_gguf.ipynb #223cf7d2
 def _stored_as(shape: tuple[int, ...], dtype: str) -> GGMLQuantizationType:
-    fallback = "f32" if len(shape) == 1 else "f16" if dtype == "q8_0" and shape[-1] % 32 else dtype
+    fallback = "f32" if len(shape) != 2 else "f16" if dtype == "q8_0" and shape[-1] % 32 else dtype
     return GGMLQuantizationType[fallback.upper()]
 
 # %% ../../nbs/export/04_gguf.ipynb #2f2bdb29
@@ -146,18 +162,21 @@ def _encoded(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> NDArray[n
         encoded[start : start + step] = gguf.quantize(some, kind).view(np.uint8)
     return encoded
 
-# %% ../../nbs/export/04_gguf.ipynb #2a95b03a
-def write_gguf(path: Path, plan: GgufContents, vocabulary: Vocabulary, dtype: str) -> None:
+# %% ../../nbs/export/04_gguf.ipynb #e5d62d6a
+def write_gguf(path: Path, plan: GgufContents, vocabulary: Vocabulary | None, dtype: str) -> None:
     "Writes the file, one tensor at a time. `dtype` is f32, f16, bf16 or q8_0."
     writer = GGUFWriter(path, plan.family)
-    kinds = {name: _stored_as(lazy.shape, dtype) for name, lazy in plan.tensors.items()}
+    kinds = {
+        name: _stored_as(lazy.shape, "f32" if "position_embd" in name else dtype) for name, lazy in plan.tensors.items()
+    }
     # llama.cpp strips white space after special tokens, as Phi-3's tokenizer does, only if the name says so.
-    writer.add_name("phi-3 fine-tune" if vocabulary.strips_after_specials else "fine-tune")
+    writer.add_name("phi-3 fine-tune" if vocabulary and vocabulary.strips_after_specials else "fine-tune")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for name, value in plan.settings.items():
         getattr(writer, f"add_{name}")(value)
-    vocabulary.write(writer)
+    if vocabulary:
+        vocabulary.write(writer)
     for name, lazy in plan.tensors.items():
         packed = gguf.quant_shape_to_byte_shape(lazy.shape, kinds[name])
         writer.add_tensor_info(name, packed, np.dtype(np.uint8), math.prod(packed), kinds[name])

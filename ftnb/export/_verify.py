@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['trial_for', 'CheckResult', 'verify']
 
-# %% ../../nbs/export/07_verify.ipynb #e2632a1b
+# %% ../../nbs/export/07_verify.ipynb #f08694d2
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +14,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._errors import InputError
@@ -26,18 +27,18 @@ from ..inference._generate import Reply, replies
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import can_hold, forget_models, trained_model
 from ..models._load import Model
+from ..models._vision import model_inputs
 from ..run._folder import RunFolder
 from ..scoring._memory_settings import free_memory, is_out_of_memory
 
-# %% ../../nbs/export/07_verify.ipynb #b1940fa8
+# %% ../../nbs/export/07_verify.ipynb #d2722c0d
 @torch.no_grad()
 def _log_prob_gaps(model: Model, prompt: list[int], reply: list[int]) -> list[float]:
     "For each token of `reply`, how far its log-probability is below that of the model's first choice."
     bare: Any = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
     only = {"logits_to_keep": len(reply)} if "logits_to_keep" in inspect.signature(bare.forward).parameters else {}
-    ids = torch.tensor([prompt + reply], device=model.device)
-    logits = model(input_ids=ids[:, :-1], **only).logits[0, -len(reply) :].float()
-    regrets: list[float] = (logits.amax(-1) - logits.gather(1, ids[0, -len(reply) :, None])[:, 0]).tolist()
+    logits = model(**model_inputs(bare, np.array([prompt + reply[:-1]])), **only).logits[0, -len(reply) :].float()
+    regrets: list[float] = (logits.amax(-1) - logits[range(len(reply)), reply]).tolist()
     return regrets
 
 # %% ../../nbs/export/07_verify.ipynb #b66d59a3
@@ -52,7 +53,7 @@ def _general_cases(formatter: ChatFormatter) -> list[EvalPrompt]:
     chats = [[{"role": "user", "content": text}] for text in ("Name three colours.", "What's 12 + 345?\n\nExplain.")]
     return [EvalPrompt("", chat, formatter.prompt_ids(chat)) for chat in chats]
 
-# %% ../../nbs/export/07_verify.ipynb #1fba882e
+# %% ../../nbs/export/07_verify.ipynb #ba45ff55
 def trial_for(folder: RunFolder, formatter: ChatFormatter) -> tuple[CheckPrompts, str]:
     "What the check asks, and a name for it."
     config, cases, kind = folder.config(), [], "held-out rows"
@@ -68,7 +69,7 @@ def trial_for(folder: RunFolder, formatter: ChatFormatter) -> tuple[CheckPrompts
     elif all(map(uses_tools, cases)):
         cases, kind = _general_cases(formatter) + cases, "prompts"
     limit, trusted = answer_limit(cases, formatter, most=96), config.model.trust_remote_code
-    return CheckPrompts(cases, limit, remote_code=trusted, render=formatter._prompt), kind
+    return CheckPrompts(cases, limit, remote_code=trusted, render=formatter._prompt, pictures=formatter._pictures), kind
 
 # %% ../../nbs/export/07_verify.ipynb #8d966272
 @dataclass

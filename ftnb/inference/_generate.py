@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Prompt', 'Reply', 'replies', 'Streamer']
 
-# %% ../../nbs/inference/00_generate.ipynb #23b255c1
+# %% ../../nbs/inference/00_generate.ipynb #1f9e5766
 import math
 import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from peft import PeftModel
 from transformers import GenerationConfig, TextStreamer
@@ -19,6 +20,7 @@ from transformers import GenerationConfig, TextStreamer
 from .._errors import InputError
 from ..data.chat._formatter import ChatFormatter
 from ..models._load import Model
+from ..models._vision import model_inputs
 from ..models.families._family import positions
 from ..scoring._memory_settings import free_memory, is_out_of_memory
 
@@ -37,16 +39,18 @@ class Reply(NamedTuple):
         words = str(tokenizer.decode(self.ids[:-1] if self.end == "stop" else self.ids))
         return words if raw else re.sub(r"^\s*<think>\s*</think>", "", words).strip()
 
-# %% ../../nbs/inference/00_generate.ipynb #40d07425
+# %% ../../nbs/inference/00_generate.ipynb #bc913856
 def _batch(model: Model, rows: Sequence[list[int]], stops: list[int], settings: dict[str, Any]) -> list[Reply]:
     width, streamer = max(map(len, rows)), settings.pop("streamer")
-    ids = torch.tensor([[stops[0]] * (width - len(row)) + row for row in rows], device=model.device)
+    ids = np.array([[stops[0]] * (width - len(row)) + row for row in rows])
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
     own = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0], use_cache=True, **settings)
     bare: Any = model.eval().get_base_model() if isinstance(model, PeftModel) else model.eval()
     published, bare.generation_config = bare.generation_config, GenerationConfig()  # it would fill in the rest
     try:
-        outputs = bare.generate(input_ids=ids, attention_mask=mask, generation_config=own, streamer=streamer)
+        with torch.no_grad():
+            inputs = model_inputs(bare, ids)
+        outputs = bare.generate(**inputs, attention_mask=mask, generation_config=own, streamer=streamer)
     finally:
         bare.generation_config = published
     replies = []

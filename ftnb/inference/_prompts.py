@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EvalPrompt', 'case_of', 'cases_in', 'other_data', 'prompts_in']
 
-# %% ../../nbs/inference/03_prompts.ipynb #63ca9d52
+# %% ../../nbs/inference/03_prompts.ipynb #4564eade
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,9 +18,11 @@ from ..data._encode import Encoding
 from ..data._groups import IGNORE
 from ..data._prepare import PreparedData, prepare_data
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._with_pictures import store_pictures
+from ..data.pictures._pictures import Pictures
 from ..data.readers._records import RowError
 from ..data.shapes._read_rows import read_rows
-from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens
+from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, messages_of
 from ..data.shapes._settle import Purpose
 from ._generate import Prompt, Reply
 
@@ -42,9 +44,10 @@ def _wanted(messages: list[dict[str, Any]], tools: Any, formatter: ChatFormatter
     ids = [label for label in formatter.encode(messages, tools, "last")[-1]["labels"] if label != IGNORE]
     return Reply(ids, "stop").text(formatter.tokenizer)
 
-# %% ../../nbs/inference/03_prompts.ipynb #fc3d7d0b
+# %% ../../nbs/inference/03_prompts.ipynb #e7a77860
 def case_of(row: Row, formatter: ChatFormatter) -> EvalPrompt | None:
     "The question in `row`, if it is a chat."
+    store_pictures(messages_of(row), formatter._pictures, row.finder)
     if isinstance(row, Preference):
         asked, answered = row.prompt, row.prompt + row.chosen[:1]
     elif isinstance(row, PromptOnly):
@@ -82,8 +85,8 @@ def other_data(data: DataSettings, path: Any, encoding: Encoding) -> PreparedDat
     prepared = prepare_data(data.for_other_file(path), encoding, 0, lambda notice: None, data.readings())
     return replace(prepared, held_out=prepared.train)
 
-# %% ../../nbs/inference/03_prompts.ipynb #ef6bf0d3
-def prompts_in(data: DataSettings, path: str) -> list[tuple[Prompt, Any]]:
+# %% ../../nbs/inference/03_prompts.ipynb #34082587
+def prompts_in(data: DataSettings, path: str, pictures: Pictures) -> list[tuple[Prompt, Any]]:
     "The prompt of each row in a file, with its tools. A .txt file holds one on each line."
     prompts: list[tuple[Prompt, Any]] = []
     rows = list(read_rows(data.for_other_file(path, template="auto"), Purpose(needs_answers=False), data.readings()))
@@ -91,6 +94,10 @@ def prompts_in(data: DataSettings, path: str) -> list[tuple[Prompt, Any]]:
         whole = "".join(row.text + "\n" * row.closes for row in rows if isinstance(row, Text))
         return [(line, None) for line in whole.split("\n") if line.strip()]
     for row in rows:
+        try:
+            store_pictures(messages_of(row), pictures, row.finder)
+        except RowError as fault:
+            raise InputError(f"{path}, {row.name}, can't be asked: {fault.reason}. {fault.detail}") from None
         if isinstance(row, Conversation | PromptOnly | Rated):
             answered = row.messages[-1]["role"] == "assistant"
             prompts.append((row.messages[:-1] if answered else row.messages, row.tools))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sampling', 'sample_answers']
 
-# %% ../../nbs/inference/01_sample.ipynb #fd5436db
+# %% ../../nbs/inference/01_sample.ipynb #6a7910f6
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.pictures._ids import keys_in
 from ..kernels._tree import to_device
+from ..models._vision import vision_of
 from ..scoring._log_probs import LogProbModel
 
 # %% ../../nbs/inference/01_sample.ipynb #789160cd
@@ -38,7 +40,19 @@ def _draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
 def _cache_in(output: Any) -> dict[str, Any]:
     return {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
 
-# %% ../../nbs/inference/01_sample.ipynb #49ed7768
+# %% ../../nbs/inference/01_sample.ipynb #dffa1b9b
+def _prompts(
+    model: LogProbModel, padded: NDArray[Any], prompts: list[NDArray[Any]]
+) -> tuple[Tensor, dict[str, Any], Tensor]:
+    "The ids of `prompts`, what else the first pass needs if they have pictures, and their positions."
+    vision = vision_of(model.model) if padded.min() < 0 else None
+    own = [found if vision and (found := vision.positions(one)) is not None else np.arange(len(one)) for one in prompts]
+    positions = [np.pad(one, [(0, 0)] * (one.ndim - 1) + [(padded.shape[1] - one.shape[-1], 0)]) for one in own]
+    ids = vision.input_ids(padded) if vision else to_device(padded, model.device)
+    seen = {**vision.marks(padded), "pictures": keys_in(padded)} if vision else {}
+    return ids, seen, to_device(np.stack(positions, -2), model.device)
+
+# %% ../../nbs/inference/01_sample.ipynb #053bcfa7
 @torch.no_grad()
 def sample_answers(
     model: LogProbModel,
@@ -54,7 +68,8 @@ def sample_answers(
         return [answer for answers in apart for answer in answers]
     distinct = {prompt.tobytes(): prompt for prompt in prompts}
     device, width = model.device, max(map(len, prompts))
-    ids = to_device(np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in distinct.values()]), device)
+    padded = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in distinct.values()])
+    ids, seen, positions = _prompts(model, padded, list(distinct.values()))
     mask = to_device(np.stack([np.arange(width) >= width - len(prompt) for prompt in distinct.values()]), device)
     draws, accepted = torch.from_numpy(uniforms).float().to(device), inspect.signature(model.model.forward).parameters
     answers: list[list[int]] = [[] for _ in prompts]
@@ -62,8 +77,8 @@ def sample_answers(
     cache: dict[str, Any] = {}
     for count in range(sampling.max_new_tokens):
         new = slice(-1 if cache else 0, None)
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new], "logits_to_keep": 1}
-        optional = {name: value for name, value in optional.items() if name in accepted}
+        optional = {"position_ids": positions[..., new], "logits_to_keep": 1}
+        optional = {name: value for name, value in optional.items() if name in accepted} | ({} if cache else seen)
         output = forward(
             input_ids=ids[:, new], attention_mask=mask if runs[1:] else None, use_cache=True, **cache, **optional
         )
@@ -77,5 +92,6 @@ def sample_answers(
         for each in cache.values() if kept != list(range(len(ids))) else ():
             each.reorder_cache(to_device(kept, device))
         ids, mask = torch.cat([ids[kept], tokens[going]], 1), functional.pad(mask[kept], (0, 1), value=1)
+        positions = torch.cat([own := positions[..., kept, :], own[..., -1:] + 1], -1)
         active, rows = [active[at] for at in going], list(range(len(going)))
     return answers

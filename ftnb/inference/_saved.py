@@ -6,7 +6,7 @@
 __all__ = ['config_for', 'spec_for', 'usable_precision', 'saved_formatter', 'forget_models', 'finished_result', 'saved_model',
            'trained_model', 'base_model', 'free_bytes', 'can_hold']
 
-# %% ../../nbs/inference/02_saved.ipynb #be824448
+# %% ../../nbs/inference/02_saved.ipynb #d4495594
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +22,9 @@ from ..config._learning import Precision
 from ..data.chat._formatter import ChatFormatter
 from ..hardware._machine import choose_precision, detect
 from ..models._load import Model, load_model
+from ..models._processor import pictures_for
 from ..models._spec import ModelSpec, meta_model, model_spec, weight_bytes
+from ..models._vision import give_sight
 from ..run._checkpoints import verified
 from ..run._folder import RESULTS, RunFolder, ending, missing_file
 from ..run._record import checkpoints_in
@@ -58,18 +60,25 @@ def usable_precision(trained: str) -> Precision:
         else choose_precision("auto", hardware)[0]
     )
 
-# %% ../../nbs/inference/02_saved.ipynb #1c7b365d
+# %% ../../nbs/inference/02_saved.ipynb #14f4284c
 def saved_formatter(folder: RunFolder, saved: Path) -> ChatFormatter:
     "The formatter that was saved in a result or checkpoint."
-    return ChatFormatter.load(saved, trust_remote_code=folder.config().model.trust_remote_code)
+    config = folder.config()
+    formatter = ChatFormatter.load(saved, trust_remote_code=config.model.trust_remote_code)
+    whole = {} if config.method == "lora" else {"name": saved, "revision": None, "overrides": None, "tokenizer": None}
+    formatter._pictures = pictures_for(config.replace(model=whole).model, config.data, folder.path / KEPT_DATA)
+    return formatter
 
-# %% ../../nbs/inference/02_saved.ipynb #83ebb2ce
+# %% ../../nbs/inference/02_saved.ipynb #bd391360
 def _load(folder: RunFolder, saved: Path | None, new_tokens: Sequence[int] = ()) -> Model:
     forget_models()
     spec, device = spec_for(folder, saved), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     spec = replace(spec, precision=usable_precision(spec.precision))
     with torch.random.fork_rng(range(torch.cuda.device_count())):  # loading seeds the caller's generators
-        return load_model(spec, device, folder.config().train.seed, saved, new_tokens).eval()
+        model = load_model(spec, device, folder.config().train.seed, saved, new_tokens).eval()
+    if spec.family.sight:
+        give_sight(model, spec, saved_formatter(folder, saved_model(folder))._pictures, device)
+    return model
 
 # %% ../../nbs/inference/02_saved.ipynb #743528a4
 _KEPT: dict[tuple[Path, int], tuple[Model, ChatFormatter]] = {}

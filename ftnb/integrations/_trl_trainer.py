@@ -178,7 +178,7 @@ def _trainer(job: Job, model: Model, arguments: Any, callbacks: Sequence[Any]) -
         trainer.chat_template = passing_through(formatter.tokenizer.chat_template)
     return trainer
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #e77dda23
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #06c5a006
 def trl_trainer(
     config: Config | str | PathLike[str] | Mapping[str, Any] | None = None,
     /,
@@ -198,6 +198,8 @@ def trl_trainer(
     asked = asked.replace(train={"drop_last": True}) if asked.objective == "grpo" else asked  # as its trainer does
     preflight(asked, hardware, say)
     job = make_job(asked, hardware)
+    if job.data.pictures:
+        raise InputError("trl_trainer takes no pictures. Train on them with ftnb.train.")
     changes, intervals = _plain_arguments(job, trl_args or {})
     with process_group(asked.fit, hardware) as (context, _held):
 

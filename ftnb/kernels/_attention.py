@@ -27,14 +27,14 @@ def _ungrouped(tensor: Tensor, heads: int) -> Tensor:
     "Keys or values, repeated for each query head. Given grouped heads, a T4 takes a kernel with quadratic memory."
     return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(1, 2)
 
-# %% ../../nbs/kernels/02_attention.ipynb #5f133d62
+# %% ../../nbs/kernels/02_attention.ipynb #9c5b0a44
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, block: Block, layout: PackedLayout, **options: Any) -> Tensor:
     key, value = (_ungrouped(tensor, query.shape[1]) for tensor in (key, value))
     kernel = partial(
         functional.scaled_dot_product_attention, dropout_p=options["dropout"], scale=options["softmax_scale"]
     )
     size, context, window = query.shape[2], block.common, options["sliding_window"]
-    if block.joined or window:
+    if block.joined or window or layout.ahead is not None:
         output = kernel(query, key, value, layout.mask(block, query.dtype, window))
     elif size < context:
         output = kernel(query, key, value, query.new_full((size, context + size), -torch.inf).triu_(context + 1))
@@ -97,7 +97,7 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> _Window | None:
 class Unsupported(Exception):
     "This model's attention can't be computed in a flat row."
 
-# %% ../../nbs/kernels/02_attention.ipynb #6cde9d35
+# %% ../../nbs/kernels/02_attention.ipynb #460ab739
 def _by_best_kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
     layout, window, cap, dropout = (options[name] for name in ("layout", "sliding_window", "softcap", "dropout"))
     query, key = query.to(value.dtype), key.to(value.dtype)  # RoPE leaves them in fp32 when the weights are
@@ -106,10 +106,10 @@ def _by_best_kernel(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | N
     # With a window, the fused kernel needs a whole mask.
     if cap or sinks is not None or (not dropout and (window or not layout.gpu)):
         return attend_in_tiles(query, key, value, layout, window, options["softmax_scale"], cap, sinks)
-    blocks = layout.tiles(window) if window else layout.blocks
+    blocks = layout.tiles(window) if window or layout.ahead is not None else layout.blocks
     return _by_blocks(partial(_sdpa, **options), query, key, value, blocks, dropout)
 
-# %% ../../nbs/kernels/02_attention.ipynb #acb43c21
+# %% ../../nbs/kernels/02_attention.ipynb #77e88410
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -130,7 +130,7 @@ def _attend(
         raise Unsupported("its attention has dropout beside a cap or sinks")
     window = int(attention_mask) if attention_mask and attention_mask < layout.longest else None
     options: dict[str, Any] = {
-        "layout": layout,
+        "layout": layout.for_layer(is_sliding=bool(attention_mask)),
         "sliding_window": window,
         "softmax_scale": scaling or query.shape[-1] ** -0.5,
         "dropout": dropout,

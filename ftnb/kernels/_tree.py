@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['to_device', 'shared_tokens', 'Block', 'PackedLayout']
 
-# %% ../../nbs/kernels/00_tree.ipynb #b98bb35f
+# %% ../../nbs/kernels/00_tree.ipynb #8e115449
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class _Branch(NamedTuple):
     def path(self) -> NDArray[Any]:
         return np.concatenate([self.context, np.arange(self.start, self.end)])
 
-# %% ../../nbs/kernels/00_tree.ipynb #590ca0c7
+# %% ../../nbs/kernels/00_tree.ipynb #9ca9c8ec
 class PackedLayout:
     "The row that holds `sequences`. `paths` has, for each of them, the places of its tokens."
 
@@ -73,6 +74,7 @@ class PackedLayout:
         gpu: bool = False,
         flash: bool = False,
         scaled: bool = False,
+        both_ways: str | None = None,
     ) -> None:
         self.device, self.gpu, self.flash, self.scaled = device, gpu, flash, scaled
         self.longest = max(len(example.ids) for example in sequences)
@@ -87,8 +89,22 @@ class PackedLayout:
             ids[path], positions[path], reach[path] = example.ids, np.arange(len(path)), end
             self._branches += [branch] if end > start else []
         self.ids, self.positions, self._reach = to_device(np.stack([ids, positions, reach])[:, :end], device)
+        self.host_ids, self._both_ways = ids[:end], both_ways
+        self.ahead: NDArray[Any] | None = None  # the last key that each query sees, where that isn't itself
         self._tiles: dict[int | None, list[Block]] = {}
         self._masks: dict[tuple[Block, int], Tensor] = {}
+
+    def for_layer(self, is_sliding: bool) -> "PackedLayout":
+        "In some of Gemma's layers, a picture's tokens see the rest of that picture too."
+        return self._seeing_ahead if self._both_ways in ("all", "sliding" * is_sliding) else self
+
+    @cached_property
+    def _seeing_ahead(self) -> "PackedLayout":
+        twin, stops = copy.copy(self), np.flatnonzero(self.host_ids >= 0)
+        places = np.arange(len(self.host_ids))
+        twin.ahead = np.maximum(np.r_[stops, len(places)][np.searchsorted(stops, places)] - 1, places)
+        twin.flash, twin._tiles, twin._masks = False, {}, {}
+        return twin
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -141,7 +157,8 @@ class PackedLayout:
                 for start in range(block.start, block.end, size):
                     end, common = min(start + size, block.end), block.common + start - block.start
                     skipped = max(common - window + 1, 0) if window else 0
-                    keys = _stretches(places[skipped : len(places) - (block.end - end)])
+                    last = end if self.ahead is None else min(self.ahead[end - 1] + 1, block.end)
+                    keys = _stretches(places[skipped : len(places) - (block.end - last)])
                     tiles.append(Block(start, end, keys, 0 if window else common, block.joined))
         return self._tiles[window]
 
@@ -150,7 +167,8 @@ class PackedLayout:
         if (block, skipped) not in self._masks:
             keys = to_device(np.r_[tuple(block.keys)][skipped:], self.device)
             queries = torch.arange(block.start, block.end, device=self.device)[:, None]
-            hidden = (queries < keys) | (queries >= self._reach[keys])
+            last = queries if self.ahead is None else to_device(self.ahead[block.start : block.end, None], self.device)
+            hidden = (last < keys) | (queries >= self._reach[keys])
             hidden = hidden | (self.positions[queries] - self.positions[keys] >= window) if window else hidden
             # CUDA's kernel copies, in every layer, a mask whose rows aren't aligned.
             aligned = hidden.new_zeros(len(hidden), -(-len(keys) // 16) * 16, dtype=dtype)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'checked_model', 'checked_job']
 
-# %% ../../nbs/launch/04_job.ipynb #19d19442
+# %% ../../nbs/launch/04_job.ipynb #bbbf8ebc
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -27,7 +27,7 @@ from ..evaluation._held_out import config_data
 from ..hardware._machine import Hardware
 from ..hardware._platform import earlier_outputs, runs_root
 from ._defaults import require_sensible_rate, with_rate_and_length
-from ._length import fitted_data, steps_over
+from ._length import fitted_data, steps_over, with_towers
 from ._start_from import StartingAdapter, starting_adapter
 from ..models._adapters import adapter_tokens, check_targets
 from ..models._config import pinned_commit
@@ -116,7 +116,7 @@ def checked_model(config: Config, notify: Notify) -> ModelSpec:
         require_published_names(shapes)
     return model
 
-# %% ../../nbs/launch/04_job.ipynb #0de77a9e
+# %% ../../nbs/launch/04_job.ipynb #832ce941
 def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     config = with_defaults(as_begun(asked, record) if record else asked)
     config = config.replace(model={"revision": pinned_commit(config.model, config.method != "scratch")})
@@ -129,6 +129,7 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
     )
     notify("\n".join(audit_summary(data.audit)))
     config = config.replace(**(inferred := changes(config.data, data.data)))
+    model = with_towers(model, data)
     config = config if record else with_rate_and_length(config, asked, model, data, notify)
     if max(data.new_tokens, default=0) >= data.encoding.vocabulary and not model.family.takes_new_tokens:
         raise InputError(

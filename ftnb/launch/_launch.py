@@ -60,12 +60,12 @@ def make_job(config: Config, hardware: Hardware) -> Job:
         notify: Notify = say if context.is_main else lambda text: None
         return context.in_turns(lambda: checked_job(config, hardware, notify), turn=min(context.rank, 1))
 
-# %% ../../nbs/launch/06_launch.ipynb #8010bef5
+# %% ../../nbs/launch/06_launch.ipynb #b84d5d36
 def load(run: ResolvedRun, step: int, context: DistributedContext, notify: Notify) -> tuple[Model, ModelPolicy]:
     "The model of `run`, which is about to take `step`."
     sample = run.train[run.schedule[min(step, run.schedule.total)][0]].sequences[0]
     model, policy = load_policy(run.setup, run.weights, run.memory, run.hardware, sample, notify, context)
-    trial = [Group([Example(sample.ids[:256], sample.ids[:256])])]
+    trial = [Group([Example(words := sample.ids[sample.ids >= 0][:256], words)])]
     if run.setup.model.precision == "fp16" and not np.isfinite(policy.log_probs(trial)).all():
         raise Overflow(step, policy.model.scaled)
     return model, policy

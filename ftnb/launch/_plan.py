@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['make_plan']
 
-# %% ../../nbs/launch/10_plan.ipynb #dbc4d5c3
+# %% ../../nbs/launch/10_plan.ipynb #ca5ebe5b
 import math
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..hardware._machine import GIB, Hardware, choose_precision, detect
 from ..hardware._named import named_machine
 from ._defaults import with_rate_and_length
 from ._job import checked_model
-from ._length import TooLongHere, fitted_data, plan_request, steps_over
+from ._length import TooLongHere, fitted_data, plan_request, steps_over, with_towers
 from ._plan_view import Plan
 from ..models._spec import ModelSpec, meta_model
 from ..models.families._known import decoder_layers
@@ -30,11 +30,11 @@ from ..planner._costs import Work, hours, sizes, work_of
 from ..planner._memory import Memory, capacity
 from ..planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 
-# %% ../../nbs/launch/10_plan.ipynb #4b6cdb37
+# %% ../../nbs/launch/10_plan.ipynb #7522db49
 def _workload(
     config: Config, asked: Config, model: ModelSpec, hardware: Hardware, notes: list[str]
-) -> tuple[WorstCaseBatch, Work, int | None]:
-    "The run's worst batch, its tokens and its steps. Where the steps aren't known, the tokens are those of one."
+) -> tuple[ModelSpec, WorstCaseBatch, Work, int | None]:
+    "The run's model, worst batch, tokens and steps. Where the steps aren't known, the tokens are those of one."
     workload = OBJECTIVES[config.objective].workload(config.preference)
     if not config.data.path:
         length, steps = config.data.nominal_length, config.train.steps
@@ -42,6 +42,7 @@ def _workload(
         worst = assumed_worst_case(length, config.train.batch_size, workload)
         tokens = (steps or 1) * sum(worst.step)
         return (
+            model,
             worst,
             Work(tokens, tokens, worst.longest, workload.forward_passes, (steps or 1) * workload.sampled_tokens),
             steps,
@@ -51,7 +52,13 @@ def _workload(
     except TooLongHere:  # then the plan is of the rows as they are, and says what would make them fit
         data = config_data(config, notes.append)
     groups, schedule = steps_over(with_rate_and_length(config, asked, model, data, notes.append), data)
-    return worst_case(groups, schedule, workload), work_of(groups, schedule, workload), schedule.total
+    work, pictures = work_of(groups, schedule, workload), data.audit.pictures
+    if pictures:  # a frozen tower sees each once
+        passes = (
+            schedule.total / schedule.per_epoch if model.train_vision else min(schedule.total / schedule.per_epoch, 1)
+        )
+        work = replace(work, picture_tokens=int(passes * pictures["count"] * pictures["mean_tokens"]))
+    return with_towers(model, data), worst_case(groups, schedule, workload), work, schedule.total
 
 # %% ../../nbs/launch/10_plan.ipynb #4dbcbf82
 def _memory_fields(memory: Memory | None) -> dict[str, Any]:
@@ -84,14 +91,14 @@ def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if config.fit.devices != "auto" and 0 < len(hardware.gpus) < config.fit.devices:
         notes.append(f"fit.devices={config.fit.devices} is more GPUs than this machine has: it takes several like it.")
 
-# %% ../../nbs/launch/10_plan.ipynb #659bba27
+# %% ../../nbs/launch/10_plan.ipynb #3f425c95
 def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     "The plan of `config` on this machine, or on the one that `gpu` names."
     asked = config
     config, hardware, notes = with_defaults(config), detect() if gpu is None else named_machine(gpu), list[str]()
     _check(config, hardware, notes)
     shapes, name = meta_model(model := checked_model(config, notes.append)), model.name
-    worst, work, steps = _workload(config, asked, model, hardware, notes)
+    model, worst, work, steps = _workload(config, asked, model, hardware, notes)
     if config.train.budget:
         notes.append(f"train.budget may lower the steps, to what {config.train.budget} allows once some are timed.")
     choice, advice = planned(plan_request(config, model), hardware, worst, notes.append)

@@ -111,7 +111,7 @@ def _request(job: Job, stored: Config | None, devices: int, notify: Notify) -> P
 Widening = Literal["scaled fp16", "fp32"] | None
 _NUMBERS = ("quant", "precision", "scaled_fp16")  # how the model holds them: chosen once, and stored
 
-# %% ../../nbs/launch/05_resolve.ipynb #0576bec2
+# %% ../../nbs/launch/05_resolve.ipynb #aec6af13
 def resolve(
     job: Job, start: ResumePoint, context: DistributedContext, notify: Notify, widening: Widening = None
 ) -> ResolvedRun:
@@ -141,7 +141,7 @@ def resolve(
     return ResolvedRun(
         replace(Setup(**setup), model=replace(job.model, **numbers)),
         MemorySettings(**memory),
-        WeightSource(config.train.seed, adapter, start.checkpoint, data.new_tokens, data.added_tokens),
+        WeightSource(config.train.seed, adapter, start.checkpoint, data.new_tokens, data.added_tokens, data.pictures),
         job.objective,
         groups,
         data.held_out,

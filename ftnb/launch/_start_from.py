@@ -99,11 +99,14 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
         saved = next((file.parent for file in kept if sha256_of(file) == own.adapter), saved)
     return StartingAdapter(saved, run.config(), record.weights or record.config.model.name)
 
-# %% ../../nbs/launch/01_start_from.ipynb #8c2fe1e2
-_FIXED = ("lora.r", "lora.expert_r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora", "lora.bias")
+# %% ../../nbs/launch/01_start_from.ipynb #816a5a05
+_FIXED = (
+    *("lora.r", "lora.expert_r", "lora.alpha", "lora.targets", "lora.dora", "lora.rslora", "lora.bias"),
+    "model.train_vision",
+)
 _INHERITED = (
     *("model.name", "model.tokenizer", "model.quant", "model.quant_experts", "model.overrides"),
-    *("data.template", "data.role_templates", "data.system", "data.system_marker"),
+    *("data.template", "data.role_templates", "data.system", "data.system_marker", "data.image_size"),
 )
 
 # %% ../../nbs/launch/01_start_from.ipynb #897eb593

@@ -71,12 +71,15 @@ def untrained_tokens(model: PreTrainedModel, ids: Sequence[int]) -> list[int]:
     near = (table[list(ids)] - mean).norm(dim=1) < 0.02 * usual
     return [token for token, is_near in zip(ids, near.tolist(), strict=True) if is_near]
 
-# %% ../../nbs/models/04_adapters.ipynb #2e74f597
-def _excluded(model: PreTrainedModel, lora: LoraSettings) -> str | None:
+# %% ../../nbs/models/04_adapters.ipynb #f6311655
+def _excluded(model: PreTrainedModel, lora: LoraSettings, train_vision: bool) -> str | None:
     "A pattern, since it must also keep the adapter off the towers of whoever loads it."
     family = family_of(model.config)
     beside = family.beside_text(model)
-    patterns = [rf"{re.escape(name)}(\..*)?" for name in beside if name.rpartition(".")[0] not in beside]
+    outer = [name for name in beside if name.rpartition(".")[0] not in beside]
+    patterns = [
+        rf"{re.escape(name)}(\..*)?" for name in outer if not (train_vision and name in family.vision_towers(model))
+    ]
     if lora.targets == "all-linear":
         linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
         patterns += [re.escape(name) for name in linear if re.search(family.unadapted, name)]
@@ -110,8 +113,10 @@ def _widen_trained(model: nn.Module) -> None:
                     module.forward = partial(_with_narrow_bias, module, module.forward, parameter.dtype)
                 parameter.data = parameter.data.float()
 
-# %% ../../nbs/models/04_adapters.ipynb #b355d3bb
-def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequence[int] = ()) -> PeftModel:
+# %% ../../nbs/models/04_adapters.ipynb #1c197feb
+def add_adapters(
+    model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequence[int] = (), train_vision: bool = False
+) -> PeftModel:
     "`model`, frozen, with a fresh adapter."
     config = LoraConfig(
         task_type="CAUSAL_LM",
@@ -121,7 +126,7 @@ def add_adapters(model: PreTrainedModel, lora: LoraSettings, new_tokens: Sequenc
         target_modules=lora.targets
         if lora.targets == "all-linear"
         else [in_whole_model(model, name) for name in lora.targets],
-        exclude_modules=_excluded(model, lora),
+        exclude_modules=_excluded(model, lora, train_vision),
         use_dora=lora.dora,
         use_rslora=lora.rslora,
         bias=lora.bias,

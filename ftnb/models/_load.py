@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'no_progress_bars', 'quantisation', 'made_trainable', 'load_model', 'add_stops', 'save_model']
 
-# %% ../../nbs/models/08_load.ipynb #7e909672
+# %% ../../nbs/models/08_load.ipynb #873e1b45
 import copy
 import logging
 import re
@@ -30,7 +30,7 @@ from ._adapters import adapter_tokens, add_adapters, load_adapter, untrained_tok
 from ._experts import fill_experts, packable, scale_experts
 from ._spec import ModelSpec, meta_model
 from ._stored import LazyTensor, loaded_names, processor_files, stored_tensors, unpacked
-from ._towers import drop_towers, unloaded_weights
+from ._towers import drop_towers, unloaded_weights, with_towers_only
 from .families._family import STACKS, stacked_experts
 
 # %% ../../nbs/models/08_load.ipynb #f726bfdb
@@ -110,16 +110,16 @@ def _from_pretrained(spec: ModelSpec, shapes: PreTrainedModel, device: torch.dev
     model.name_or_path = model.config.name_or_path = source
     return model, report
 
-# %% ../../nbs/models/08_load.ipynb #edba3e5e
+# %% ../../nbs/models/08_load.ipynb #05cb0ece
 def _save_whole(
     model: Any, unloaded: dict[str, torch.Tensor], files: dict[str, bytes], save_directory: Any, **options: Any
 ) -> None:
-    options["state_dict"] = (options.get("state_dict") or model.state_dict()) | unloaded
+    options["state_dict"] = unloaded | (options.get("state_dict") or model.state_dict())
     type(model).save_pretrained(model, save_directory, **options)
     for name, content in files.items():
         Path(save_directory, name).write_bytes(content)
 
-# %% ../../nbs/models/08_load.ipynb #9f137700
+# %% ../../nbs/models/08_load.ipynb #f406ca12
 def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     shapes, stored = meta_model(spec), dict[str, LazyTensor]()
     if spec.packs_experts and stacked_experts(shapes):
@@ -152,7 +152,10 @@ def _pretrained(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
         unloaded = unloaded_weights(shapes, unpacked(stored_tensors(source, spec.revision))[0]) if has_towers else {}
         files = {path.name: path.read_bytes() for path in processor_files(source, spec.revision, spec.own_tokenizer)}
         model.save_pretrained = partial(_save_whole, model, unloaded, files)
-    return drop_towers(model)
+    drop_towers(model)
+    for name, tower in spec.family.vision_towers(with_towers_only(spec)).items() if spec.train_vision else ():
+        model.set_submodule(name, tower.to(device))
+    return model  # type: ignore[no-any-return]
 
 # %% ../../nbs/models/08_load.ipynb #0281279a
 def _from_scratch(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
@@ -165,14 +168,15 @@ def _from_scratch(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     model.save_pretrained = partial(_save_whole, model, unloaded, {})
     return drop_towers(model).to(device)  # type: ignore[no-any-return]
 
-# %% ../../nbs/models/08_load.ipynb #c4686187
+# %% ../../nbs/models/08_load.ipynb #852d9c53
 def made_trainable(model: PreTrainedModel, spec: ModelSpec, tokens: Sequence[int] = ()) -> Model:
     "`model` with a fresh adapter if `spec` has one, computing in its precision."
     if spec.scaled:
         if spec.lora:
             scale_experts(model)
-        scale_products(model, bool(spec.lora), re.compile(spec.family.unquantised).search)
-    trainable = add_adapters(model, spec.lora, tokens) if spec.lora else model
+        spared = [spec.family.unquantised, *(f"^{re.escape(name)}" for name in spec.family.vision_towers(model))]
+        scale_products(model, bool(spec.lora), re.compile("|".join(spared)).search)
+    trainable = add_adapters(model, spec.lora, tokens, spec.train_vision) if spec.lora else model
     if spec.scaled:
         widen_embeddings(trainable)
     return trainable

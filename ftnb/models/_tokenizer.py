@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encoding_for', 'load_encoding']
 
-# %% ../../nbs/models/03_tokenizer.ipynb #208dfc63
+# %% ../../nbs/models/03_tokenizer.ipynb #0db9e1ff
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from ..data._encode import Encoding, RowFilter
 from ..data.chat._formatter import ChatFormatter, load_tokenizer
 from ..data.readers._sources import require_data
 from ._config import model_config
+from ._processor import pictures_for
 from .families._family import positions
 
 # %% ../../nbs/models/03_tokenizer.ipynb #8b29889b
@@ -66,13 +67,15 @@ def encoding_for(
     vocabulary = text.vocab_size if text else len(formatter.tokenizer)
     return Encoding(objective, formatter, vocabulary, positions(text), is_rotary, packs_text=not pretrained)
 
-# %% ../../nbs/models/03_tokenizer.ipynb #dc76d0bc
+# %% ../../nbs/models/03_tokenizer.ipynb #4d66a3d0
 def load_encoding(objective: RowFilter, model: ModelSettings, data: DataSettings, pretrained: bool = True) -> Encoding:
     "How rows are encoded for `model`."
     require_data(data)  # the cheapest check goes first
     text = _text_config(model, pretrained, data.nominal_length)
     tokenizer = (formatter := _formatter(model, data)).tokenizer
     encoding = encoding_for(objective, formatter, text, pretrained)
+    if pretrained and text is not None and (data.infer or any(one.columns.images for one in data.readings())):
+        formatter._pictures = pictures_for(model, data)
     if not pretrained:
         tokenizer.unk_token = tokenizer.unk_token or tokenizer.eos_token
         formatter._new_token_ids = [token for token in formatter._written_ids if token >= encoding.vocabulary]

@@ -114,7 +114,7 @@ def reward_function(setting: str, columns: Collection[str]) -> Callable[..., Any
     scored.__name__, vars(scored)["keywords"] = name, keywords
     return scored
 
-# %% ../../nbs/objectives/04_rewards.ipynb #3ed2154a
+# %% ../../nbs/objectives/04_rewards.ipynb #190cef73
 class Rewards:
     "The reward functions in `settings`, for the prompts in `groups`."
 
@@ -155,7 +155,9 @@ class Rewards:
         tokenizer, message = self._formatter.tokenizer, {"role": "assistant", "content": self.text(answer)}
         if getattr(tokenizer, "response_template", None) and not self._as_text:
             with suppress(ValueError, TypeError):  # an answer may be cut off anywhere
-                parsed = tokenizer.parse_response(answer, prefix=group.sequences[0].ids.tolist())
+                parsed = tokenizer.parse_response(
+                    answer, prefix=[one for one in group.sequences[0].ids.tolist() if one >= 0]
+                )
                 stop = tokenizer.decode(answer).removeprefix(message["content"])
                 message = parsed | {"content": (dict(parsed).get("content") or "").removesuffix(stop)}
         return message["content"] if self._as_text else [message]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #46f9d113
+# %% ../../nbs/planner/07_choose.ipynb #bb6db42b
 import logging
 import warnings
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from ..models.families._family import stacked_experts
 from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
-from ._memory import Estimator, Memory, capacity
+from ._memory import Estimator, Memory, capacity, with_pictures
 from ._search import Choice, PlanRequest, candidates, extremes, search, spare
 from ._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import MemorySettings
@@ -60,12 +60,16 @@ def generous_bound(lora: LoraSettings | None, shapes: PreTrainedModel, tokens: i
     weights = (8 if lora and not dora else 32) * int(shapes.num_parameters()) + 32 * widths * rank
     return weights + 16 * tokens * (widths * (1 + dora) + heads * longest)
 
-# %% ../../nbs/planner/07_choose.ipynb #2101489f
+# %% ../../nbs/planner/07_choose.ipynb #7f885f66
 def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> Choice | None:
     shapes, best = meta_model(request.model), candidates(request, hardware)[0]
     fit, _ = extremes(request.fit, bool(hardware.gpus), worst, len(decoder_layers(shapes)))
     tokens = min(max(fit.micro_tokens, worst.longest), len(worst.step) * worst.longest)
-    if generous_bound(request.model.lora, shapes, tokens, worst.longest) + GIB > capacity(hardware, best.devices) / 2:
+    beside = GIB + 2 * with_pictures(0, request.model, tokens)
+    if (
+        generous_bound(request.model.lora, shapes, tokens, worst.longest) + beside
+        > capacity(hardware, best.devices) / 2
+    ):
         return None
     return Choice(best, fit, _trained_parameters(request.model))
 

@@ -25,7 +25,7 @@ from ._search import Choice
 from ..training._checkpointer import checkpoint_bytes
 from ..training._schedule import StepSchedule
 
-# %% ../../nbs/planner/08_costs.ipynb #4f765fbf
+# %% ../../nbs/planner/08_costs.ipynb #48653720
 @dataclass(frozen=True)
 class Work:
     "The tokens of a whole run."
@@ -36,6 +36,7 @@ class Work:
     forward_passes: int = 0  # beside the one that takes gradients
     decode_steps: int = 0  # of sampling, each one token long
     computed_share: float = 1  # of the tokens, once what a group's sequences share is computed once
+    picture_tokens: int = 0  # that the towers work out
 
 # %% ../../nbs/planner/08_costs.ipynb #59b0aba7
 def work_of(groups: Groups, schedule: StepSchedule, workload: Workload) -> Work:
@@ -61,7 +62,7 @@ def _keys_seen(shapes: PreTrainedModel, context: float) -> float:
     }
     return sum(reach.get(kind, 0) for kind in family_of(shapes.config).layer_kinds(shapes))
 
-# %% ../../nbs/planner/08_costs.ipynb #f8a5924c
+# %% ../../nbs/planner/08_costs.ipynb #0726e167
 def _operations(shapes: PreTrainedModel, choice: Choice, work: Work) -> float:
     text, layers = shapes.config.get_text_config(), decoder_layers(shapes)
     active = getattr(text, "num_experts_per_tok", None)
@@ -75,7 +76,13 @@ def _operations(shapes: PreTrainedModel, choice: Choice, work: Work) -> float:
     )
     attention = 2 * embedding.shape[1] * _keys_seen(shapes, work.context)
     per_token = 2 * inner * (passes + again) + attention * (3.5 + again)
-    return float(work.tokens * work.computed_share * per_token + work.trained_tokens * 2 * head * passes)
+    seeing = 0.0
+    if work.picture_tokens and (sight := (spec := choice.setup.model).family.sight):
+        towers = sum(p.numel() for tower in spec.family.vision_towers(shapes).values() for p in tower.parameters())
+        seeing = (
+            2 * towers * work.picture_tokens * sight.patches(shapes.config) * (passes + 1 if spec.train_vision else 1)
+        )
+    return float(work.tokens * work.computed_share * per_token + work.trained_tokens * 2 * head * passes + seeing)
 
 # %% ../../nbs/planner/08_costs.ipynb #20972553
 def _timed_tflops(gpu: bool, dtype: torch.dtype) -> float:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FakeModel', 'tensors_of']
 
-# %% ../../nbs/planner/01_fake_model.ipynb #8821ea6a
+# %% ../../nbs/planner/01_fake_model.ipynb #1b8607fd
 import copy
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from ..models._experts import hold_packed
 from ..models._load import made_trainable, quantisation
-from ..models._spec import ModelSpec, meta_model
+from ..models._spec import ModelSpec, meta_model, tower_bytes
 from ..models._towers import drop_towers
 from ..models.families._family import STACKS, stacked_experts
 from ..models.families._known import decoder_layers, family_of
@@ -88,7 +88,7 @@ def _make_fake(model: nn.Module) -> None:
                 for index, scales in enumerate(_fake_scales(module, old)):
                     module.register_buffer(f"scales_{index}", scales)  # so that they are counted
 
-# %% ../../nbs/planner/01_fake_model.ipynb #0ce3c9f4
+# %% ../../nbs/planner/01_fake_model.ipynb #899f5be1
 class FakeModel:
     "The model of `spec`. Use it inside `mode`."
 
@@ -98,7 +98,11 @@ class FakeModel:
             if gpu and hasattr(architecture.get_text_config(), name):
                 setattr(architecture.get_text_config(), name, 0.0)  # only a CPU's kernel is quadratic with dropout
         self.dtype = spec.dtype
-        bare = drop_towers(meta_model(replace(spec, architecture=architecture)))
+        towers = spec.family.vision_towers(bare := meta_model(replace(spec, architecture=architecture)))
+        self.frozen_tower_bytes = 0 if spec.train_vision else tower_bytes(bare, spec)
+        drop_towers(bare)
+        for name, tower in towers.items() if spec.train_vision else ():
+            bare.set_submodule(name, tower)
         self.unusual_layers = unusual_layers(bare)
         self.layers = decoder_layers(bare)
         by_number = lora and re.search(r"\b\d+\b", str(lora.targets))  # then no two layers need be alike

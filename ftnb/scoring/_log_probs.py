@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PLAIN', 'Scores', 'KernelConfig', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #d98869c4
+# %% ../../nbs/scoring/03_log_probs.ipynb #676ffcb3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..data._groups import Example
 from ..kernels._attention import ATTENTION, PADDED_ATTENTION
@@ -28,9 +29,10 @@ from ..kernels._mixers import with_mixers_apart
 from ..kernels._scaled import is_scaled
 from ..kernels._tree import PackedLayout
 from ..models._load import Model
+from ..models._vision import vision_of
 from ..models.families._family import rope_regime
 from ..models.families._known import decoder_layers, family_of
-from ._inputs import MicroBatch, flat_batch, padded_batch
+from ._inputs import MicroBatch, flat_batch, padded_batch, with_pictures
 from ._memory_settings import MemorySettings
 from ._micro_batches import Bundle, padded_size, split_padded, split_trees, tree_size
 
@@ -63,10 +65,10 @@ def _after_backbone(model: nn.Module, backbone: nn.Module, output: Any) -> Any:
         patch_forward(backbone, lambda *_, **__: output, until)
         return model(input_ids=hidden.new_zeros(hidden.shape[:2], dtype=torch.long), use_cache=False)
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #314287e6
-def _trained_outside(module: nn.Module, backbone: nn.Module) -> list[nn.Parameter]:
+# %% ../../nbs/scoring/03_log_probs.ipynb #344e9fa2
+def _trained_outside(module: nn.Module, others: list[nn.Module]) -> list[nn.Parameter]:
     "The head's trained weights, a tied embedding among them."
-    below = [p for child in module.children() if child is not backbone for p in _trained_outside(child, backbone)]
+    below = [p for child in module.children() if child not in others for p in _trained_outside(child, others)]
     return list(dict.fromkeys(p for p in [*module.parameters(recurse=False), *below] if p.requires_grad))
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #0fc08525
@@ -74,7 +76,7 @@ def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #fdfd241f
+# %% ../../nbs/scoring/03_log_probs.ipynb #bcda6fc6
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -93,6 +95,7 @@ class LogProbModel(nn.Module):
         vars(self)["_text"] = decoder if isinstance(decoder, PreTrainedModel) else bare
         mixers = [family_of(bare.config).mixers(layer) for layer in self.layers]
         self.has_mixers = any(mixers)
+        self._towers = list(family_of(bare.config).vision_towers(bare).values())
         for index, layer in enumerate(self.layers):
             forward = partial(with_mixers_apart, layer.forward, mixers[index]) if mixers[index] else layer.forward
             patch_forward(layer, partial(self._layer, index, forward), self._until)
@@ -125,10 +128,14 @@ class LogProbModel(nn.Module):
 
     def batch(self, sequences: Sequence[Example], share_prefix: bool = True) -> MicroBatch:
         "`sequences` as tensors on the model's device."
-        if not self.kernels.flat:
-            return padded_batch(sequences, self.device)
-        layout = PackedLayout(sequences, self.device, share_prefix, self.kernels.gpu, self.kernels.flash, self.scaled)
-        return flat_batch(sequences, layout)
+        vision = vision_of(self.model) if any(example.ids.min() < 0 for example in sequences) else None
+        if self.kernels.flat:
+            both_ways = vision.sight.both_ways(self.model.config) if vision else None
+            kinds = self.kernels.gpu, self.kernels.flash, self.scaled
+            batch = flat_batch(sequences, PackedLayout(sequences, self.device, share_prefix, *kinds, both_ways))
+        else:
+            batch = padded_batch(sequences, self.device)
+        return with_pictures(batch, sequences, vision) if vision else batch
 
     def forward(
         self, batch: MicroBatch, weights: Tensor | None = None, temperature: float = 1, recompute: int = 0
@@ -139,9 +146,15 @@ class LogProbModel(nn.Module):
         """
         self._recompute = recompute
         with self._computing():
+            if batch.pictures:
+                batch = replace(batch, inputs=batch.inputs | vision_of(self.model).embeddings(batch.pictures))
             scores = (
                 self._chunked(batch, weights, temperature) if self.kernels.chunked else self._whole(batch, temperature)
             )
+        if torch.is_grad_enabled() and (towers := self._trained_towers()):
+            # Every rank gives them a gradient, with or without pictures, or FSDP's ranks would wait for each other.
+            unchanged = 0 * torch.stack([weight.flatten()[0].float() for weight in towers]).sum()
+            scores = scores._replace(log_probs=scores.log_probs + unchanged)
         if not isinstance(scores.aux_loss, Tensor):
             return scores._replace(aux_loss=None)
         return scores._replace(
@@ -149,9 +162,13 @@ class LogProbModel(nn.Module):
         )
 
     def decode(self, **inputs: Any) -> Any:
-        "The model's own forward pass, for sampling inside `generating`."
+        "The model's own forward pass, for sampling inside `generating`. `pictures` are the keys of those in it."
         with self._computing():
-            return self.model(**inputs)
+            keys = inputs.pop("pictures", None)
+            return self.model(**inputs, **vision_of(self.model).embeddings(keys) if keys else {})
+
+    def _trained_towers(self) -> list[nn.Parameter]:
+        return [weight for tower in self._towers for weight in tower.parameters() if weight.requires_grad]
 
     def generating(self) -> AbstractContextManager[None]:
         "For the block, the model has its own attention back, which works with a cache."
@@ -187,9 +204,9 @@ class LogProbModel(nn.Module):
 
     def _chunked(self, batch: MicroBatch, weights: Tensor | None, temperature: float) -> Scores:
         backbone = self.model.get_decoder()
-        output = backbone(**batch.inputs, use_cache=False)
+        output = (self.model.base_model if batch.pictures else backbone)(**batch.inputs, use_cache=False)
         hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.rows)
-        kind, routing = type(output), output.get("router_logits")
+        kind, routing = BaseModelOutputWithPast if batch.pictures else type(output), output.get("router_logits")
         del output
 
         def finish(rows: Tensor, **others: Any) -> Any:
@@ -200,5 +217,7 @@ class LogProbModel(nn.Module):
             logits: Tensor = finish(rows).logits.squeeze(0)
             return logits if temperature == 1 else logits / temperature
 
-        scores = chunked_log_probs(head, hidden, batch.targets, _trained_outside(self.model, backbone), weights)
+        scores = chunked_log_probs(
+            head, hidden, batch.targets, _trained_outside(self.model, [backbone, *self._towers]), weights
+        )
         return Scores(*scores, finish(hidden[:1], router_logits=routing).get("aux_loss") if routing else None)

@@ -24,9 +24,9 @@ from ..models._load import Model
 from ..models.families._known import family_of
 from ._log_probs import PLAIN, KernelConfig, LogProbModel
 
-# %% ../../nbs/scoring/04_probe.ipynb #b615546f
+# %% ../../nbs/scoring/04_probe.ipynb #a4fad487
 def _samples(tokens: np.ndarray) -> list[Example]:
-    ids = np.resize(tokens, 40)
+    ids = np.resize(tokens[tokens >= 0], 40)
     return [Example(row, row) for row in (ids[:17], np.r_[ids[:4], ids[17:26]], np.r_[ids[:4], ids[26:]])]
 
 # %% ../../nbs/scoring/04_probe.ipynb #6ddbddd8

@@ -39,7 +39,7 @@ class Saver(Protocol):
     def save(self, progress: Progress) -> None: ...
     def save_best(self, progress: Progress) -> None: ...
 
-# %% ../../nbs/training/08_loop.ipynb #db98ce35
+# %% ../../nbs/training/08_loop.ipynb #e2337c63
 @dataclass
 class TrainLoop:
     "The steps of one launch."
@@ -130,7 +130,8 @@ class TrainLoop:
         within_fp16 = bool(torch.nn.utils.get_total_norm(weights, math.inf) <= 65504)  # as in any model that works
         if not last_good or not all(policy.context.gather(within_fp16)):
             return False
-        ids = self.train[self.schedule[last_good][0]].sequences[0].ids[:128]
+        ids = self.train[self.schedule[last_good][0]].sequences[0].ids
+        ids = ids[ids >= 0][:128]
         return bool(np.isfinite(policy.log_probs([Group([Example(ids, ids)])])).all())
 
     def _diverged(self) -> InputError:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Setup', 'WeightSource', 'load_policy']
 
-# %% ../../nbs/training/05_setup.ipynb #81e93d65
+# %% ../../nbs/training/05_setup.ipynb #977338b2
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ from torch import Tensor
 
 from .._errors import Notify
 from ..data._groups import Example
+from ..data.pictures._pictures import Pictures
 from ..distributed._context import SINGLE_PROCESS, DistributedContext
 from ..distributed._fsdp import first_layers, quantising_on, shard
 from ..hardware._machine import Hardware
 from ..models._adapters import adapter_tokens, load_adapter
 from ..models._load import Model, load_model
 from ..models._spec import ModelSpec
+from ..models._vision import give_sight
 from ..scoring._log_probs import PLAIN, LogProbModel
 from ..scoring._memory_settings import MemorySettings, free_memory
 from ..scoring._probe import best_kernels, choose_kernels
@@ -46,7 +48,7 @@ class Setup:
     def sharded(self) -> bool:
         return self.strategy == "fsdp"
 
-# %% ../../nbs/training/05_setup.ipynb #abf8da6a
+# %% ../../nbs/training/05_setup.ipynb #0ef289f0
 @dataclass(frozen=True)
 class WeightSource:
     "Where the trained weights come from."
@@ -56,6 +58,7 @@ class WeightSource:
     checkpoint: Path | None = None  # to carry on from
     new_tokens: Sequence[int] = ()
     added_tokens: Sequence[int] = ()
+    pictures: Pictures | None = None  # if the data has any
 
 # %% ../../nbs/training/05_setup.ipynb #726cffb5
 def _load(setup: Setup, source: WeightSource, device: torch.device) -> tuple[Model, dict[str, Tensor]]:
@@ -74,7 +77,7 @@ def _load(setup: Setup, source: WeightSource, device: torch.device) -> tuple[Mod
         model = load_model(spec, device, source.seed, saved)
     return model, reference
 
-# %% ../../nbs/training/05_setup.ipynb #80a2a884
+# %% ../../nbs/training/05_setup.ipynb #6aff7418
 def load_policy(
     setup: Setup,
     source: WeightSource,
@@ -91,6 +94,8 @@ def load_policy(
     def load() -> tuple[Model, ModelPolicy]:
         with quantising_on(device) if sharded else nullcontext():
             model, reference = _load(setup, source, torch.device("cpu") if sharded else device)
+        if source.pictures:
+            give_sight(model, setup.model, source.pictures, device, remembers=True)
         with first_layers(model, device) if sharded else nullcontext():
             kernels = (
                 choose_kernels(model, dtype, best_kernels(hardware, dtype), sample.ids, notify)

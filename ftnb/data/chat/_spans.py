@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['RenderedChat', 'SpanFinder']
 
-# %% ../../../nbs/data/chat/01_spans.ipynb #a6e60a21
+# %% ../../../nbs/data/chat/01_spans.ipynb #d564c317
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from os.path import commonprefix
@@ -18,13 +18,15 @@ from ._templates import ANSWER, CALL, QUESTION, RESULT, TOOLS, Template, writes
 from ..readers._records import RowError
 from ..shapes._messages import Message, Tools, as_messages
 
-# %% ../../../nbs/data/chat/01_spans.ipynb #2a142efc
+# %% ../../../nbs/data/chat/01_spans.ipynb #45dcd9b7
 @dataclass
 class RenderedChat:
     "The text of one example, and where each of its answers starts and ends."
 
     text: str
     spans: list[tuple[int, int]]
+    placeholder: int = -1  # the id that its pictures' tokens get from the tokenizer
+    pictures: Sequence[int] = ()  # and the ids that take their place
 
 # %% ../../../nbs/data/chat/01_spans.ipynb #4b054668
 @dataclass(frozen=True)

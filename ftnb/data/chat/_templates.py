@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['QUESTION', 'ANSWER', 'CALL', 'RESULT', 'TOOLS', 'Template', 'writes', 'with_quirks', 'template_source',
-           'unfilled_names', 'with_system', 'with_fixed_date']
+           'unfilled_names', 'taking_text', 'with_system', 'with_fixed_date']
 
-# %% ../../../nbs/data/chat/00_templates.ipynb #51d5c45c
+# %% ../../../nbs/data/chat/00_templates.ipynb #6f0a60ad
 import json
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from ..._errors import InputError, did_you_mean
 from ...config._data import DataSettings, RoleTemplates
 from ..readers._records import RowError
-from ..shapes._messages import Message, Tools
+from ..shapes._messages import PICTURE, Message, Tools
 
 # %% ../../../nbs/data/chat/00_templates.ipynb #200d6b54
 @lru_cache(64)
@@ -63,7 +63,7 @@ class Template:
         ids: dict[str, str] = {}
         return [message if len(message) == 2 else _adapted(message, self.quirks, ids) for message in messages]
 
-# %% ../../../nbs/data/chat/00_templates.ipynb #88f276d0
+# %% ../../../nbs/data/chat/00_templates.ipynb #a9118656
 def _adapted(message: Message, quirks: tuple[str, ...], ids: dict[str, str]) -> Message:
     def identified(given: str) -> str:
         return ids.setdefault(given, f"call{len(ids) + 1:05}") if "short ids" in quirks else given
@@ -75,6 +75,11 @@ def _adapted(message: Message, quirks: tuple[str, ...], ids: dict[str, str]) -> 
         return given | {"id": identified(given["id"]), "function": function}
 
     message = dict(message)
+    if message.pop("images", None):
+        parts = re.findall(f"{PICTURE}|[^{PICTURE}]+", message["content"])
+        message["content"] = [
+            {"type": "image"} if part == PICTURE else {"type": "text", "text": part} for part in parts
+        ]
     if reasoning := message.pop("reasoning_content", None):
         if "inline reasoning" in quirks:
             message["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content']}"
@@ -195,6 +200,25 @@ def unfilled_names(data: DataSettings) -> dict[str, str]:
         given |= {node.name for node in tree.find_all(nodes.Name) if node.ctx != "load" or node.name.endswith("_token")}
         found |= dict.fromkeys(sorted(meta.find_undeclared_variables(tree) - given), "data.template")
     return found
+
+# %% ../../../nbs/data/chat/00_templates.ipynb #5f8d0579
+_AS_PARTS = """\
+{%- set parted = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- set content = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}
+    {%- set parted.messages = parted.messages + [dict(message, content=content)] %}
+{%- endfor %}
+{%- set messages = parted.messages %}
+{{- '' }}"""
+
+# %% ../../../nbs/data/chat/00_templates.ipynb #b5b76d97
+def taking_text(template: Template) -> str:
+    "The source of `template`. One that only takes content as a list of parts, as some for pictures do, is taught text."
+    taught = replace(template, source=_AS_PARTS + template.source)
+    is_needed = not writes(template, [QUESTION, ANSWER], "Zquestion") and writes(
+        taught, [QUESTION, ANSWER], "Zquestion"
+    )
+    return taught.source if is_needed else template.source
 
 # %% ../../../nbs/data/chat/00_templates.ipynb #84fc9e43
 def with_system(source: str, default: str | None, fold: bool) -> str:

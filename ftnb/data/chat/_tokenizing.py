@@ -60,7 +60,7 @@ def _users_tokens(tokenizer: Any, template: str) -> list[str]:
     used = [index for index, text in added.items() if text in template or text in tokenizer.special_tokens_map.values()]
     return [text for index, text in added.items() if index > max([tokenizer.vocab_size - 1, *used])]
 
-# %% ../../../nbs/data/chat/02_tokenizing.ipynb #157df9b2
+# %% ../../../nbs/data/chat/02_tokenizing.ipynb #390797d7
 class ChatTokenizer:
     "Turns rendered chats into examples. `special` has the id of each special token, and `markers` finds them."
 
@@ -87,6 +87,13 @@ class ChatTokenizer:
 
     def examples(self, pieces: list[RenderedChat]) -> list[Example]:
         "The tokens and labels of each piece."
+        examples = self._examples(pieces)
+        for example, piece in (pair for pair in zip(examples, pieces, strict=True) if pair[1].pictures):
+            places = np.flatnonzero(example.ids == piece.placeholder)
+            example.ids[places], example.labels[places] = piece.pictures[: len(places)], IGNORE
+        return examples
+
+    def _examples(self, pieces: list[RenderedChat]) -> list[Example]:
         if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
             return [_by_prefixes(self._in_python, piece) for piece in pieces]
         backend.no_truncation()

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['in_memory', 'store_rows', 'with_sources_stored']
 
-# %% ../../../nbs/data/readers/10_in_memory.ipynb #998aed8a
+# %% ../../../nbs/data/readers/10_in_memory.ipynb #6eeea0c8
 import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from shutil import copyfileobj
-from tempfile import TemporaryFile
+from shutil import copyfileobj, move
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
+
+from PIL import Image
 
 from ..._cache import cache_root, cached
 from ..._errors import InputError
 from ...config._data import DataSettings, SourceSettings
+from ..pictures._finding import as_png
 from ._read import without_nulls
 
 # %% ../../../nbs/data/readers/10_in_memory.ipynb #881a5d2b
@@ -45,7 +49,15 @@ def in_memory(value: object) -> bool:
 def _without_nulls(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: without_nulls(cell) for name, cell in row.items()}
 
-# %% ../../../nbs/data/readers/10_in_memory.ipynb #89d8ada4
+# %% ../../../nbs/data/readers/10_in_memory.ipynb #6d0bc7ae
+def _with_pictures(row: dict[str, Any], pictures: list[str], classes: dict[str, list[str]]) -> dict[str, Any]:
+    "A Dataset's row with its pictures' bytes, and the names of its classes."
+    for name in (name for name in pictures if row[name]):
+        is_file = "bytes" not in row[name] and (file := Path(row[name]["path"])).is_file()
+        row[name] = file.read_bytes() if is_file else row[name].get("bytes", row[name].get("path"))
+    return row | {name: dict(enumerate(names)).get(row[name]) for name, names in classes.items()}
+
+# %% ../../../nbs/data/readers/10_in_memory.ipynb #db46f6d9
 def _records(source: Any) -> Iterator[Any]:
     if hasattr(source, "iter_rows"):  # polars
         source = (_without_nulls(row) for row in source.iter_rows(named=True))
@@ -60,7 +72,13 @@ def _records(source: Any) -> Iterator[Any]:
         )
     elif hasattr(source, "with_format"):
         rows = source if getattr(source, "format", {}).get("type") == "custom" else source.with_format(None)
-        source = map(_without_nulls, rows)
+        features = getattr(rows, "features", None) or {}
+        for name in (pictures := [name for name, feature in features.items() if "Image" in _kinds(feature)]):
+            rows = rows.cast_column(name, type(features[name])(decode=False))
+        classes = {
+            name: feature.names for name, feature in features.items() if pictures and "ClassLabel" in _kinds(feature)
+        }
+        source = (_with_pictures(_without_nulls(row), pictures, classes) for row in rows)
     for row in source:
         if isinstance(row, Mapping):
             row = {
@@ -68,8 +86,12 @@ def _records(source: Any) -> Iterator[Any]:
             }
         yield {"messages": row} if isinstance(row, list | tuple) else row
 
-# %% ../../../nbs/data/readers/10_in_memory.ipynb #a93a5f3a
-def _as_json(value: Any) -> object:
+# %% ../../../nbs/data/readers/10_in_memory.ipynb #d5bcc1f4
+def _as_json(pictures: Path, value: Any) -> object:
+    if isinstance(value, Image.Image | bytes):  # stored beside the rows, which then name it
+        content = value if isinstance(value, bytes) else as_png(value)
+        (pictures / (name := f"{hashlib.sha256(content).hexdigest()[:32]}.png")).write_bytes(content)
+        return name
     if hasattr(value, "isoformat"):
         return str(value).removesuffix(" 00:00:00")
     if hasattr(value, "tolist"):
@@ -78,12 +100,12 @@ def _as_json(value: Any) -> object:
         return str(value)
     return {"unreadable": type(value).__name__}  # matters only if its column is used
 
-# %% ../../../nbs/data/readers/10_in_memory.ipynb #f9a9e97d
+# %% ../../../nbs/data/readers/10_in_memory.ipynb #a2ef5fdf
 def _stored(source: Any, root: Path) -> str:
-    with TemporaryFile() as spool:
+    with TemporaryFile() as spool, TemporaryDirectory() as pictures:
         for number, row in enumerate(_records(source), 1):
             try:
-                spool.write(json.dumps(row, default=_as_json).encode() + b"\n")
+                spool.write(json.dumps(row, default=partial(_as_json, Path(pictures))).encode() + b"\n")
             except (TypeError, ValueError, RecursionError) as error:
                 raise InputError(f"Row {number} of the data can't be stored: {error}. Use text and lists.") from None
         if not spool.tell():
@@ -95,6 +117,8 @@ def _stored(source: Any, root: Path) -> str:
             spool.seek(0)
             with (draft / "rows.jsonl").open("wb") as file:
                 copyfileobj(spool, file)
+            for picture in Path(pictures).iterdir():
+                move(picture, draft)
 
         return str(cached(root / "rows" / name, write) / "rows.jsonl")
 

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['without_nulls', 'read_records', 'labels']
 
-# %% ../../../nbs/data/readers/09_read.ipynb #d9210029
+# %% ../../../nbs/data/readers/09_read.ipynb #65778e8c
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 from zipfile import BadZipFile
@@ -17,7 +19,7 @@ from ...config._data import DataSettings
 from ._json import parse_json, read_json
 from ._nested import unfolded
 from ._records import MAX_CHARACTERS, Record, RowError, within_limit
-from ._sources import FORMATS, File, Source, suffix
+from ._sources import FORMATS, PICTURES, File, Source, pictures_under, suffix
 from ._tables import read_csv
 from ._text import open_bytes, open_text, read_document
 from ._workbooks import read_workbook
@@ -45,13 +47,23 @@ def _restored(value: Any, kind: Any) -> Any:
         return [_restored(item, kind.value_type) for item in value]
     return value
 
-# %% ../../../nbs/data/readers/09_read.ipynb #f17696da
+# %% ../../../nbs/data/readers/09_read.ipynb #df56894c
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    with suppress(LookupError, TypeError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        kinds = {name: feature.get("_type") for name, feature in features.items() if name in schema.names}
+        if "Image" in kinds.values():
+            return {name: dict(enumerate(features[name]["names"])) for name in kinds if kinds[name] == "ClassLabel"}
+    return {}
+
+# %% ../../../nbs/data/readers/09_read.ipynb #44c58e50
 def _read_arrow(path: File, is_parquet: bool) -> Iterator[Record]:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with open_bytes(path) as file:
+            classes: dict[str, dict[int, str]] = {}
             has_footer = file.read(6) == b"ARROW1"  # Arrow's file format, and not its stream
             file.seek(0)
             if is_parquet:
@@ -64,6 +76,8 @@ def _read_arrow(path: File, is_parquet: bool) -> Iterator[Record]:
             rows = ((row, part.schema, size) for part in parts for size in [part.nbytes] for row in part.to_pylist())
             for number, (row, schema, size) in enumerate(rows, 1):
                 cells = {one.name: _restored(row[one.name], one.type) for one in schema}
+                classes = classes if number > 1 else _class_names(schema)
+                cells |= {name: names.get(cells[name]) for name, names in classes.items()}
                 yield Record(f"row {number}", within_limit(cells) if size > MAX_CHARACTERS / 256 else cells)
     except (OSError, EOFError, ValueError, RowError, BadZipFile, pyarrow.ArrowException) as error:
         raise InputError(f"Can't read {path}: {str(error).rstrip('.')}. Copy or download it again.") from None
@@ -82,11 +96,14 @@ def _looks_like(file: TextIO, data: DataSettings) -> str | None:
     is_table = data.header is False or (data.infer and is_regular)
     return "csv" if is_table or recognised(header, data) >= max(2, len(header) / 2) else None
 
-# %% ../../../nbs/data/readers/09_read.ipynb #d0007659
+# %% ../../../nbs/data/readers/09_read.ipynb #9da43809
 def _read_file(path: File, data: DataSettings, notify: Notify) -> Iterator[Record]:
     kind = FORMATS.get(suffix(path.name))
     unknown = InputError(f"Can't read {path}: ftnb reads {', '.join(FORMATS)}. Save it as one of those.")
-    if kind in ("parquet", "arrow"):
+    if path.is_dir() or suffix(path.name) in PICTURES:
+        for name in pictures_under(path) if path.is_dir() else [path.name]:
+            yield Record(name, {"image": name} | ({"label": name.split("/")[-2]} if "/" in name else {}))
+    elif kind in ("parquet", "arrow"):
         yield from _read_arrow(path, kind == "parquet")
     elif kind == "xlsx":
         yield from read_workbook(path, data, notify)

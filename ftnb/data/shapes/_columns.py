@@ -100,15 +100,15 @@ def _candidates(names: Sequence[str], told: dict[str, list[str]]) -> dict[str, l
         found["context"] = [name for name in found.get("context", []) if name not in found["prompt"]]
     return {meaning: some for meaning, some in found.items() if some}
 
-# %% ../../../nbs/data/shapes/00_columns.ipynb #b06c91ad
+# %% ../../../nbs/data/shapes/00_columns.ipynb #732bd228
 _SHAPES = {
     "token ids": ("input_ids", "labels attention_mask completion_mask assistant_masks"),
-    "preference pairs": ("chosen rejected", "prompt context messages system tools history"),
-    "messages": ("messages", "system tools label response"),
+    "preference pairs": ("chosen rejected", "prompt context messages system tools history images"),
+    "messages": ("messages", "system tools label response images"),
     "instruction and instances": ("prompt instances", "system"),
-    "prompt and response": ("prompt response", "context system reasoning history tools label"),
+    "prompt and response": ("prompt response", "context system reasoning history tools label images"),
     "text": ("text", ""),
-    "prompts only": ("prompt", "context system tools"),
+    "prompts only": ("prompt", "context system tools images"),
     "answers only": ("response", ""),
 }
 

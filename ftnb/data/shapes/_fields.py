@@ -49,7 +49,7 @@ def cell_text(value: Any) -> str:
         json.dumps(as_structure(value, "a cell"), ensure_ascii=False, default=str) if is_structure else as_text(value)
     )
 
-# %% ../../../nbs/data/shapes/02_fields.ipynb #edb9ace1
+# %% ../../../nbs/data/shapes/02_fields.ipynb #0c6caac9
 class FieldTemplate:
     "Text with columns' names in braces, or a list of names, which make a JSON object."
 
@@ -84,4 +84,4 @@ class FieldTemplate:
         empty = [value is None or (isinstance(value, str) and not value.strip()) for value in values]
         written = map(self._written, values, self._in_quotes)
         text = "".join(part for pair in zip(self._texts, [*written, ""], strict=True) for part in pair)
-        return "" if all(empty) else text.strip() if any(empty) else text
+        return "" if empty and all(empty) else text.strip() if any(empty) else text

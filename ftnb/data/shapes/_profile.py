@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hint_of', 'Column', 'profile']
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #7f9ff58a
+# %% ../../../nbs/data/shapes/05_profile.ipynb #46825ef9
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+from ..readers._sources import PICTURES
 from ._columns import meaning_of, spelled
 from ._fields import cell_text, lookup, unpacked
 
@@ -60,12 +61,12 @@ def hint_of(name: str) -> str:
         return "input" if words[0] == "source" else hints[-2]  # as in answer_text
     return hints[-1] if hints else ""
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #4986a3b6
+# %% ../../../nbs/data/shapes/05_profile.ipynb #66928f88
 @dataclass(frozen=True, eq=False)
 class Column:
     name: str
     hint: str
-    kind: str  # id, label, number, text, chat, or structure for any other list or object
+    kind: str  # id, label, number, text, chat, picture, or structure for any other list or object
     cells: list[str]
     words: float  # in the average cell
     asks: bool
@@ -96,6 +97,17 @@ def _is_chat(value: Any) -> bool:
         return False
     return bool({"role", "from", "speaker"} & first.keys()) or {"prompt", "response"} <= set(map(meaning_of, first))
 
+# %% ../../../nbs/data/shapes/05_profile.ipynb #793d7d36
+def _is_picture(cell: Any) -> bool:
+    cell = cell[0] if isinstance(cell := unpacked(cell), list) and cell else cell
+    cell = (
+        cell.get("bytes") or cell.get("path") if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"} else cell
+    )
+    if isinstance(cell, bytes):
+        return bool(re.match(rb"\xff\xd8|\x89PNG|RIFF....WEBP|GIF8|BM|II\*|MM\0\*|....ftypavif", cell, re.DOTALL))
+    name = cell.strip().lower() if isinstance(cell, str) and (len(cell) < 2000 or cell.startswith("data:")) else ""
+    return name.startswith("data:image/") or (name.partition("?")[0].endswith(PICTURES) and name.count(" ") < 5)
+
 # %% ../../../nbs/data/shapes/05_profile.ipynb #c9824635
 def _kind(texts: list[str], words: float, hint: str, is_unnamed: bool) -> str:
     distinct = len(set(texts))
@@ -111,9 +123,12 @@ def _kind(texts: list[str], words: float, hint: str, is_unnamed: bool) -> str:
     )
     return "id" if is_code and not hint else "text"
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #148400c3
+# %% ../../../nbs/data/shapes/05_profile.ipynb #12ee6d4e
 def _column(name: str, values: list[Any], hint: str) -> Column:
-    cells = ["" if value in ([], {}) else cell_text(value)[:4000] for value in values]
+    is_said = meaning_of(name) in ("prompt", "response")  # an answer may be a file's name
+    if not is_said and 2 * sum(map(_is_picture, values)) > sum(value not in (None, "", []) for value in values):
+        return Column(name, "read by name", "picture", [""] * len(values), 1, False)
+    cells = ["" if value in ([], {}) or isinstance(value, bytes) else cell_text(value)[:4000] for value in values]
     texts = [cell.strip() for cell in cells if cell.strip()]
     words = fmean([len(text.split()) + len(re.findall(_UNSPACED, text)) / 2 for text in texts] or [0])
     kind = "structure" if any(isinstance(value, dict | list) for value in values) else ""
@@ -139,10 +154,12 @@ def _inner_names(name: str, hint: str, value: Any) -> Iterator[tuple[str, str]]:
             if (own := hint_of(f"{name}.{key}")) == "choices" or not isinstance(item, list):
                 yield f"{name}.{key}", own
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #089e0e74
+# %% ../../../nbs/data/shapes/05_profile.ipynb #57664221
 def _columns(name: str, hint: str, rows: Sequence[dict[str, Any]], depth: int = 2) -> Iterator[Column]:
     values = [found[1] if (found := lookup(row, name)) else None for row in rows]
-    if not (column := _column(name, values, hint)).words:
+    column = _column(name, values, hint)
+    if not column.words or column.kind == "picture":
+        yield from [column] * bool(column.words)
         return
     example = next((value for value in values if isinstance(value, dict | list) and value), None)
     opens = depth and example and column.kind != "chat" and hint not in ("choices", "passage", "aside", "read by name")

@@ -5,18 +5,28 @@
 # %% auto #0
 __all__ = ['with_reading', 'like_training', 'settle', 'read_as', 'rows_in', 'read_rows']
 
-# %% ../../../nbs/data/shapes/08_read_rows.ipynb #aae6ea3c
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #dfdbce2e
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from ..._errors import Notify
 from ...config._data import DataSettings, Reading
+from ..pictures._finding import PictureFinder
 from ..readers._read import labels, read_records
 from ..readers._sources import Source, find_sources, require_data
 from ._columns import UnknownColumns
 from ._rows import Row, RowReader, Text
-from ._settle import Purpose, as_line, changes, first_records, lacking, require_columns, settled_reading
+from ftnb.data.shapes._settle import (
+    Purpose,
+    as_line,
+    changes,
+    first_records,
+    lacking,
+    require_columns,
+    settled_reading,
+    with_own_pictures,
+)
 
 # %% ../../../nbs/data/shapes/08_read_rows.ipynb #75e377f1
 def with_reading(data: DataSettings, key: str, entry: int, reading: Reading) -> DataSettings:
@@ -32,9 +42,10 @@ def with_reading(data: DataSettings, key: str, entry: int, reading: Reading) -> 
 # %% ../../../nbs/data/shapes/08_read_rows.ipynb #6120874f
 _ANSWERS = ("response", "chosen", "rejected", "label", "reasoning", "id")
 
-# %% ../../../nbs/data/shapes/08_read_rows.ipynb #3ceec6af
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #d6c7dcee
 def like_training(source: Source, readings: Sequence[Reading]) -> Reading:
     "The first of `readings` whose prompt `source` has, without any answer that it lacks."
+    readings = [with_own_pictures(source, reading) for reading in readings]
     for reading in sorted(readings, key=lambda reading: not reading.names()):
         records = first_records(replace(source, settings=source.settings.read_as(reading)))
         if (lost := lacking(reading, records)).keys() <= set(_ANSWERS):
@@ -44,7 +55,9 @@ def like_training(source: Source, readings: Sequence[Reading]) -> Reading:
             )
     records = first_records(replace(source, settings=source.settings.read_as(Reading())))
     layout = records and RowReader(DataSettings()).layout_of(records[0])
-    if all(reading.prompt for reading in readings) and not (layout and layout.shape == "messages"):
+    if all(reading.names().get("prompt") and reading.prompt for reading in readings) and not (
+        layout and layout.shape == "messages"
+    ):
         require_columns(Reading(prompt=readings[0].prompt), records)
     return Reading()
 
@@ -89,7 +102,7 @@ def read_as(sources: list[Source], readings: Sequence[Reading]) -> list[Source]:
         for source, reading in zip(sources, readings, strict=True)
     ]
 
-# %% ../../../nbs/data/shapes/08_read_rows.ipynb #eca0807f
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #9f6f3daf
 def rows_in(
     sources: list[Source], notify: Notify, limit: int | None = None, prompts_suffice: bool = False
 ) -> Iterator[Row]:
@@ -97,7 +110,9 @@ def rows_in(
     count = 0
     for source, label in zip(sources, labels(sources), strict=True):
         as_chats = prompts_suffice and source.settings.template == "alpaca"  # which makes plain text of a lone prompt
-        reader = RowReader(source.settings.model_copy(update={"template": "auto"} if as_chats else {}))
+        reader = RowReader(
+            source.settings.model_copy(update={"template": "auto"} if as_chats else {}), PictureFinder.of(source)
+        )
         for row in (row for record in read_records(source, notify, label) for row in reader.rows(record)):
             row.entry = source.entry
             yield row

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['VERDICTS', 'Row', 'Conversation', 'PromptOnly', 'Rated', 'Preference', 'Text', 'Tokens', 'BadRow', 'as_tokens',
-           'RowReader']
+           'listed_pictures', 'messages_of', 'RowReader']
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #0fa25b5e
+# %% ../../../nbs/data/shapes/04_rows.ipynb #94da98cb
 import json
 import re
 from collections.abc import Iterator
@@ -16,13 +16,23 @@ from functools import lru_cache
 from typing import Any
 
 from ...config._data import DataSettings
+from ..pictures._finding import PictureFinder
 from ..readers._records import CellError, Record, RowError
 from ._columns import ColumnLayout, UnknownColumns, find_layout
-from ._fields import FieldTemplate, lookup
-from ._messages import Message, Tools, as_messages, as_structure, as_text, as_tools, as_turns
+from ._fields import FieldTemplate, lookup, unpacked
+from ftnb.data.shapes._messages import (
+    Message,
+    Tools,
+    as_messages,
+    as_structure,
+    as_text,
+    as_tools,
+    as_turns,
+    place_pictures,
+)
 from ._templated import untemplated
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #1d958748
+# %% ../../../nbs/data/shapes/04_rows.ipynb #0bcdcd0a
 @dataclass(kw_only=True)
 class Row:
     "What every row has: where it was, its id if any, its cells as read, and notes on what was changed."
@@ -33,6 +43,7 @@ class Row:
     cells: dict[str, Any] = field(default_factory=dict, repr=False)
     notes: list[str] = field(default_factory=list, repr=False)
     entry: int = field(default=0, repr=False)  # its source's place in `data.path`
+    finder: PictureFinder | None = field(default=None, repr=False)  # of its pictures
 
     @property
     def name(self) -> str:
@@ -248,7 +259,16 @@ def _untemplated(cells: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     }
     return cells | answers | found
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #baec68ba
+# %% ../../../nbs/data/shapes/04_rows.ipynb #e05456b9
+def listed_pictures(cell: Any) -> list[Any]:
+    items = cell if isinstance(cell := unpacked(cell), list) else [cell]
+    return [item for item in items if item and not (isinstance(item, str) and item.isspace())]
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #e835622f
+def messages_of(row: Row) -> list[Message]:
+    return row.prompt + row.chosen + row.rejected if isinstance(row, Preference) else getattr(row, "messages", [])
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #83e3ed30
 def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) -> Row:
     notes: list[str] = []
     try:
@@ -260,7 +280,11 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
                 raise RowError("no text")
             return Text(text, record.opens, record.closes)
         cells = _unpacked(_untemplated(cells, notes) if data.infer else cells, notes)
+        if (pictures := listed_pictures(cells.get("images"))) and cells.get("prompt", "?") in (None, ""):
+            cells["prompt"] = "<image>" * len(pictures)
         row = _preference(cells, data, notes) if shape == "preference pairs" else _chat(cells, data, notes)
+        if pictures or any("images" in message for message in messages_of(row)):
+            place_pictures(messages_of(row), pictures)
     except RowError as fault:
         return BadRow(fault)
     row.notes = list(dict.fromkeys(notes))
@@ -271,12 +295,12 @@ def _has_media(layout: ColumnLayout, cells: dict[str, Any]) -> bool:
     kinds = [name.lower().removesuffix("s") for name in layout.unused if cells[name]]
     return any(f"<{kind}>" in str(cells) for kind in kinds if kind in ("image", "audio", "video"))
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #62b5bf5e
+# %% ../../../nbs/data/shapes/04_rows.ipynb #af7a6007
 class RowReader:
     "Makes rows of records, as the settings say."
 
-    def __init__(self, data: DataSettings) -> None:
-        self._data, told = data, data.columns.model_dump()
+    def __init__(self, data: DataSettings, finder: PictureFinder | None = None) -> None:
+        self._data, self._finder, told = data, finder, data.columns.model_dump()
         built = {meaning: source for meaning in ("prompt", "response") if (source := getattr(data, meaning))}
         # What is built, or is inside an object, becomes a column of its own, named as it was asked for.
         self._templates = {str(source): FieldTemplate(source) for source in built.values()}
@@ -315,8 +339,8 @@ class RowReader:
             raise record.cells
         if isinstance(layout := self._layout_for(own := self._with_built(record.cells)), UnknownColumns):
             raise RowError("other columns than the rest", str(layout))
-        if layout.unused and _has_media(layout, own):
-            raise RowError("content that is not text", "It refers to a picture or a sound.")
+        if layout.unused and self._data.columns.images != "none" and _has_media(layout, own):
+            raise RowError("content that is not text", "It refers to a picture or a sound that isn't used.")
         cells = {meaning: own[name] for meaning, name in layout.columns.items()}
         if broken := next(
             (cell for meaning, cell in cells.items() if type(cell) is CellError and meaning != "id"), None
@@ -344,6 +368,6 @@ class RowReader:
         for instance in instances:
             more = {} if instance is None else {"context": instance.get("input"), "response": instance.get("output")}
             row = _row(layout.shape, cells | more, record, self._data)
-            row.place, row.layout, row.cells = record.place, layout, record.cells
+            row.place, row.layout, row.cells, row.finder = record.place, layout, record.cells, self._finder
             row.id = "" if cells.get("id") is None else str(cells["id"])[:200].strip()
             yield row

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['FAMILIES', 'family_of', 'decoder_layers']
 
-# %% ../../../nbs/models/families/01_known.ipynb #fc75df08
+# %% ../../../nbs/models/families/01_known.ipynb #88e2403b
+import math
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ._family import ModelFamily
+from ._family import ModelFamily, Sight
 
 # %% ../../../nbs/models/families/01_known.ipynb #55072932
 _BY_POSITION = """
@@ -21,34 +22,86 @@ _BY_POSITION = """
     starcoder2
 """
 
+# %% ../../../nbs/models/families/01_known.ipynb #a1674a9e
+def _in_tiles(images: Any, size: int) -> dict[str, Any]:
+    tile = images.max_image_size["longest_edge"]
+    return {"size": {"longest_edge": math.ceil(size / tile) * tile}, "do_image_splitting": size > tile}
+
+# %% ../../../nbs/models/families/01_known.ipynb #ab147960
+def _by_budget(images: Any, size: int) -> dict[str, Any]:
+    tokens = (size / images.patch_size / images.pooling_kernel_size) ** 2
+    return {"max_soft_tokens": next((budget for budget in (70, 140, 280, 560) if budget >= tokens), 1120)}
+
+# %% ../../../nbs/models/families/01_known.ipynb #09edb8e4
+def _by_area(images: Any, size: int) -> dict[str, Any]:
+    return {"size": {"shortest_edge": min(images.size["shortest_edge"], size**2 // 4), "longest_edge": size**2}}
+
+# %% ../../../nbs/models/families/01_known.ipynb #48c276a6
+_IDEFICS_SIGHT = Sight(
+    "idefics3.Idefics3Processor", ("vision_model", "connector"), lambda config: config.scale_factor**2, _in_tiles
+)
+_QWEN_SIGHT = Sight(
+    "qwen3_vl.Qwen3VLProcessor",
+    ("visual",),
+    lambda config: config.vision_config.spatial_merge_size**2,
+    _by_area,
+    token_types="mm_token_type_ids",
+)
+_GEMMA_3_SIGHT = Sight(
+    "gemma3.Gemma3Processor",
+    ("vision_tower", "multi_modal_projector"),
+    lambda config: (
+        (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
+    ),
+    size=896,
+    token_types="token_type_ids",
+    both_ways=lambda config: "all",
+)
+_GEMMA_4_SIGHT = Sight(
+    "gemma4.Gemma4Processor",
+    ("vision_tower", "embed_vision"),
+    lambda config: config.vision_config.pooling_kernel_size**2,
+    _by_budget,
+    size=768,
+    token_types="mm_token_type_ids",
+    both_ways=lambda config: "sliding" if config.text_config.use_bidirectional_attention == "vision" else None,
+)
+_MISTRAL_SIGHT = Sight(
+    "pixtral.PixtralProcessor",
+    ("vision_tower", "multi_modal_projector"),
+    lambda config: config.spatial_merge_size**2,
+    lambda images, size: {"size": {"longest_edge": size}},
+)
+
 # %% ../../../nbs/models/families/01_known.ipynb #9998e8e9
 _GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
 _GEMMA_3N = replace(_GEMMA, unquantised=r"altup\.\w+_coefs$|embed_(vision|audio)\.")
 _QWEN_3_5 = ModelFamily(overflows_fp16=True)
 
-# %% ../../../nbs/models/families/01_known.ipynb #02e4eed4
+# %% ../../../nbs/models/families/01_known.ipynb #04c33393
 FAMILIES = {
     **dict.fromkeys(_BY_POSITION.split(), ModelFamily(separates_by_position=True)),
-    "gemma3": replace(_GEMMA, tower_names=("multi_modal_projector",)),
+    "gemma3": replace(_GEMMA, sight=_GEMMA_3_SIGHT),
     "gemma3_text": _GEMMA,
     "gemma3n": replace(_GEMMA_3N, separates_by_position=False, takes_new_tokens=False),
     "gemma3n_text": _GEMMA_3N,
-    "gemma4": replace(_GEMMA, tower_names=("embed_vision", "embed_audio")),
+    "gemma4": replace(_GEMMA, tower_names=("embed_audio",), sight=_GEMMA_4_SIGHT),
     "gemma4_text": _GEMMA,
     "glm4": ModelFamily(separates_by_position=True, overflows_fp16=True),
     "gpt_oss": ModelFamily(overflows_fp16=True),
     "granitemoehybrid": ModelFamily(mixer_names=("mamba",)),
+    "idefics3": ModelFamily(gguf="llama", sight=_IDEFICS_SIGHT),
     "lfm2": ModelFamily(mixer_names=("conv",)),
     "llama": ModelFamily(separates_by_position=True, gguf="llama"),
     "mistral": ModelFamily(separates_by_position=True, gguf="llama"),
-    "mistral3": ModelFamily(tower_names=("multi_modal_projector",)),
+    "mistral3": ModelFamily(sight=_MISTRAL_SIGHT),
     "phi3": ModelFamily(separates_by_position=True, gguf="phi3"),
     "qwen2": ModelFamily(separates_by_position=True, gguf="qwen2"),
     "qwen3": ModelFamily(separates_by_position=True, gguf="qwen3"),
-    "qwen3_5": _QWEN_3_5,
+    "qwen3_5": replace(_QWEN_3_5, sight=_QWEN_SIGHT),
     "qwen3_5_text": _QWEN_3_5,
     "qwen3_moe": ModelFamily(separates_by_position=True, overflows_fp16=True),
-    "qwen3_vl": ModelFamily(tower_names=("visual",)),
+    "qwen3_vl": ModelFamily(sight=_QWEN_SIGHT),
     "wersa": ModelFamily(default_layer_kind="linear_attention", padded=True),
 }
 
