@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(FILES)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/counts.py $(FILES)
 	$(if $(FILES),,$(BIN)/python benchmarks/trees.py)
+	$(if $(FILES),,$(BIN)/python benchmarks/pictures.py)
 
 docs: $(READY)
 	command -v quarto || test -d .venv/quarto || micromamba create --quiet --yes --prefix .venv/quarto --channel conda-forge quarto

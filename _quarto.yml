@@ -33,6 +33,7 @@ website:
           - docs/models.md
           - docs/tuning.md
           - docs/data.md
+          - docs/pictures.md
           - docs/config.md
           - docs/hardware.md
           - docs/runs.md

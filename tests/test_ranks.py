@@ -9,6 +9,7 @@ from peft import PeftModel
 from preferences import ROWS
 from rank_cases import run_case
 from rank_runs import Runs, finish
+from seeing import painted, save_seeing
 from transformers import AutoModelForCausalLM
 
 from ftnb.run._folder import RunFolder
@@ -54,6 +55,17 @@ RESUMES = [
 ]
 
 
+PICTURES = {"frozen-tower": {"model.quant": "4bit"}, "trained-tower": {"model.train_vision": True}}
+
+
+def _some_with_pictures(folder):
+    rows = [{"prompt": f"Row {n}?", "response": "Yes", "image": f"{n}.png" if n % 3 == 0 else None} for n in range(18)]
+    for n in range(0, 18, 3):
+        painted("red", n).save(folder / f"{n}.png")
+    (folder / "pictures.json").write_text(json.dumps(rows))
+    return str(folder / "pictures.json")
+
+
 def _add_cases(runs):
     for name, settings in (LEARNING | ROUNDING).items():
         for how in ("one", *STRATEGIES):
@@ -69,6 +81,10 @@ def _add_cases(runs):
         base = {"model.name": save_published(runs.root / family, published_model(family))}
         for how in ("one", "fsdp"):
             runs.add(f"{family}-{how}", how, base | settings)
+    seer = {"model.name": save_seeing(runs.root / "seer", "gemma3"), "data.path": _some_with_pictures(runs.root)}
+    for name, settings in PICTURES.items():
+        for how in ("one", *STRATEGIES):
+            runs.add(f"{name}-{how}", how, seer | {"data.columns.images": "image", "data.image_size": 64} | settings)
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
     for name, first, then in [*RESUMES, ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
         runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
@@ -98,7 +114,7 @@ def runs(tmp_path_factory, tiny, sums):
 
 
 @pytest.mark.parametrize("how", STRATEGIES)
-@pytest.mark.parametrize("name", LEARNING)
+@pytest.mark.parametrize("name", LEARNING | PICTURES)
 def test_two_ranks_learn_what_one_does(runs, name, how):
     runs.assert_same(f"{name}-{how}", f"{name}-one")
     (start,), (alone,) = runs.events(f"{name}-{how}", "start"), runs.events(f"{name}-one", "start")

@@ -86,11 +86,12 @@ PARTS_TEMPLATE = (
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# %% ../../nbs/models/00_tiny.ipynb #0918ac0f
+# %% ../../nbs/models/00_tiny.ipynb #db587377
 def save_tiny_vision(folder: str | Path) -> str:
     "Writes a tiny model that reads pictures, with its processor."
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], True)
+    tokenizer.add_tokens([f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)] + ["\n\n"])
     tokenizer.chat_template = PARTS_TEMPLATE.replace("MARKER", "<image>")
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     parts = {"text_config": tiny_config().to_dict(), "vision_config": tower | {"image_size": 64, "patch_size": 16}}

@@ -43,11 +43,12 @@ class Picker:
         if not self._showing and change["new"] in self._choices:
             self._pick(self._choices[change["new"]])
 
-# %% ../../nbs/ui/06_pickers.ipynb #40d8dd24
+# %% ../../nbs/ui/06_pickers.ipynb #532f6837
 _MEANINGS = {
     "prompt": "What the user says",
     "response": "The answer to learn",
     "context": "More input, if any",
+    "images": "Pictures, if any",
     "messages": "Or a whole conversation",
     "text": "Or plain text",
 }

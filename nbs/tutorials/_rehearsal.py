@@ -5,8 +5,10 @@ import os
 import shutil
 import tempfile
 
+from PIL import Image
+
 from ftnb.models._load import no_progress_bars
-from ftnb.models._tiny import save_tiny
+from ftnb.models._tiny import save_tiny, save_tiny_vision
 
 
 def rehearse() -> str:
@@ -15,3 +17,16 @@ def rehearse() -> str:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with no_progress_bars():
         return save_tiny(f"{folder}/tiny")
+
+
+def rehearse_pictures() -> tuple[str, dict[str, object], str]:
+    "The same for pictures: a model, its data, and a new picture."
+    rehearse()
+    Image.new("RGB", (32, 32), "red").save("new.png")
+    rows = [
+        {"image": Image.new("RGB", (32, 32 + n), colour), "label": colour}
+        for n in range(4)
+        for colour in ("red", "blue")
+    ]
+    with no_progress_bars():
+        return save_tiny_vision("seer"), {"path": rows, "image_size": 64}, "new.png"

@@ -181,7 +181,7 @@ def _fuller_prompt(told: Reading, asked: list[Column], found: _Dependencies) -> 
     is_read = [not told.columns.context and meaning_of(one.name) == "context" for one in parts]
     return "" if all(is_read) else _template(asked + parts, asked[0])
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #76c34a9f
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #900802ed
 def guess_task(columns: list[Column], told: Reading, needs_answer: bool = True) -> Guess:
     "The ways to read `columns` as a prompt and an answer, keeping to what the user has `told`."
     if told.columns.context and "prompt" not in told.names() and (question := _question(columns)):
@@ -190,7 +190,7 @@ def guess_task(columns: list[Column], told: Reading, needs_answer: bool = True) 
     off = {meaning for meaning, name in told.columns if name == "none"}
     taken = _named(columns, [name for some in names.values() for name in some])
     asked, wanted = (_named(columns, names.get(meaning, [])) for meaning in ("prompt", "response"))
-    free = [one for one in columns if one not in taken and meaning_of(one.name) not in off]
+    free = [one for one in columns if (one not in taken or one.kind == "picture") and meaning_of(one.name) not in off]
     question = asked[0] if asked else None if "prompt" in names else _question(free)
     answers, is_clear = (wanted[:1], True) if "response" in names else _answers(free + asked[:1], question)
     if question and not needs_answer and not (answers and is_clear):

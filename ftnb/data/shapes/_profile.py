@@ -123,9 +123,9 @@ def _kind(texts: list[str], words: float, hint: str, is_unnamed: bool) -> str:
     )
     return "id" if is_code and not hint else "text"
 
-# %% ../../../nbs/data/shapes/05_profile.ipynb #12ee6d4e
+# %% ../../../nbs/data/shapes/05_profile.ipynb #f34259cd
 def _column(name: str, values: list[Any], hint: str) -> Column:
-    is_said = meaning_of(name) in ("prompt", "response")  # an answer may be a file's name
+    is_said = meaning_of(name) in ("prompt", "response", "id")  # any of which may be a file's name
     if not is_said and 2 * sum(map(_is_picture, values)) > sum(value not in (None, "", []) for value in values):
         return Column(name, "read by name", "picture", [""] * len(values), 1, False)
     cells = ["" if value in ([], {}) or isinstance(value, bytes) else cell_text(value)[:4000] for value in values]
