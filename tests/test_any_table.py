@@ -66,6 +66,22 @@ CLEAR = {
         ),
         ("Name thing 0.", "A kettle."),
     ),
+    "the language that is asked for": (
+        [{"source": f"Part {n} is lost.", "translation": f"Teil {n}.", "to_lang": "ab"[n % 2] * 2} for n in range(6)],
+        ("source: Part 0 is lost.\n\nto_lang: aa", "Teil 0."),
+    ),
+    "a class given as an index": (
+        [{"Class Index": n % 2, "Description": f"Part {n} is lost."} for n in range(6)],
+        ("Part 0 is lost.", "0"),
+    ),
+    "numbered choices": (
+        table(question="Which is the {}?", answer1="this", answer2="that", correct="2"),
+        ("Which is the kettle?\n\nA. this\nB. that", "2"),
+    ),
+    "a header in another script": (
+        [{"Текст обращения клиента": f"Деталь {n} потеряна.", "Отдел": "АБ"[n % 2]} for n in range(6)],
+        ("Деталь 0 потеряна.", "А"),
+    ),
     "a dialogue and its summary": (
         table(dialogue="Ann: Where is my {}?", summary="Ann asks."),
         ("Ann: Where is my kettle?", "Ann asks."),
@@ -84,6 +100,41 @@ def test_an_ambiguous_table_shows_each_reading_and_each_works_as_shown():
     path = saved(table(en="The {} is here.", fr="Voici l'objet {n}."), "a.csv")
     readings = [chats(path, *line)[0] for line in advice(lambda: chats(path))]
     assert readings == [("The kettle is here.", "Voici l'objet 0."), ("Voici l'objet 0.", "The kettle is here.")]
+
+
+LONG = "The {} stands in the hall. " + "So it goes on. " * 90
+
+
+@pytest.mark.parametrize(
+    ("given", "columns"),
+    [
+        ({"text": "My {} broke."}, ["type"]),
+        ({"text": LONG}, ["stars"]),
+        ({"text": "My {} broke."}, ["target", "label"]),
+        ({"code": "def {}(): return 1 + 1"}, ["vulnerable"]),
+    ],
+)
+def test_a_tag_that_may_be_the_answer_is_asked_about_and_offered_first(given, columns):
+    rows = [row | {name: f"{name} {'ab'[n % 2]}" for name in columns} for n, row in enumerate(table(**given))]
+    path = saved(rows, "a.csv")
+    assert chats(path, *advice(lambda: chats(path))[0])[0][1] == f"{columns[-1]} a"
+
+
+def test_a_chain_of_thought_is_offered_as_reasoning():
+    path = saved(table(Question="Where is the {}?", Complex_CoT="A {} is kept indoors, I think.", Response="Indoors"))
+    assert "data.columns.reasoning=Complex_CoT" in advice(lambda: chats(path))[0]
+
+
+def test_answers_that_are_marked_wrong_are_not_learned(tiny):
+    with pytest.raises(InputError, match="objective=kto"):
+        ftnb.check(model=tiny, data=[{"prompt": f"{n}?", "response": "Yes", "is_correct": n > 2} for n in range(6)])
+
+
+@pytest.mark.parametrize(
+    "row", [{"conversations": ["Hi", "Hello"]}, {"text": "### Human: Hi### Assistant: Hello### Human: Bye"}]
+)
+def test_chats_without_roles_or_a_last_answer(row):
+    assert chats(saved([row] * 2)) == [("Hi", "Hello")] * 2
 
 
 def test_a_column_that_may_be_needed_is_asked_about_and_an_explanation_is_not_offered_first():
@@ -199,7 +250,14 @@ def test_a_row_that_is_templated_already_is_templated_once(tiny, row):
 
 
 @pytest.mark.parametrize(
-    "names", [("faq", "test"), ("TrainSet", "DevSet"), ("faq", "faq_holdout"), ("trn/1", "testing/1")]
+    "names",
+    [
+        ("faq", "test"),
+        ("TrainSet", "DevSet"),
+        ("faq", "faq_holdout"),
+        ("trn/1", "testing/1"),
+        ("train_test_split/train", "train_test_split/test"),
+    ],
 )
 @pytest.mark.parametrize("path", ["data", "data/**/*.csv", "data.zip"])
 def test_the_test_file_beside_the_data_is_held_out(tiny, names, path):
@@ -209,12 +267,21 @@ def test_the_test_file_beside_the_data_is_held_out(tiny, names, path):
             archive.write(saved(rows, f"data/{name}.csv"))
     audit = ftnb.check(model=tiny, data=path)
     assert (audit.rows, audit.train_groups, audit.held_out["groups"]) == (6, 6, 1)
-    assert f"{names[0]}.csv" in audit.notices[0]
+    assert f"{Path(names[0]).name}.csv" in audit.notices[0]
 
 
-def test_a_test_file_without_answers_is_left_alone(tiny):
-    saved([{"q": f"{n}?", "a": n} for n in range(20)], "data/train.csv")
-    saved([{"q": "Held?"}], "data/test.csv")
+def test_a_held_out_folder_gives_its_test_file(tiny):
+    saved(table(q="A {}?", a="Yes"), "data/train.csv")
+    saved([{"q": "Held?", "a": "Out"}], "data/test.csv")
+    data = {"path": table(q="One {}?", a="No"), "eval_path": "data"}
+    assert ftnb.check(model=tiny, data=data).held_out["groups"] == 1
+
+
+@pytest.mark.parametrize("names", [("question", "answer"), ("text", "label")])
+@pytest.mark.parametrize("hidden", [lambda _: {}, lambda _: {"region": "north"}, lambda answer: {answer: -1}])
+def test_a_test_file_without_answers_is_left_alone(tiny, names, hidden):
+    saved([dict(zip(names, (f"Is part {n} lost?", n % 3), strict=True)) for n in range(20)], "data/train.csv")
+    saved([{names[0]: f"Is bolt {n} here?"} | hidden(names[1]) for n in range(8)], "data/test.csv")
     audit = ftnb.check(model=tiny, data="data")
     assert (audit.train_groups, audit.held_out["groups"]) == (19, 1)
 

@@ -110,3 +110,42 @@ def test_what_was_worked_out_is_stored_and_the_same_call_finds_its_run(tiny):
     longer = ftnb.train(**call, train={"steps": 3})
     assert (longer.path, longer.metrics("start")[-1]["step"]) == (run.path, 2)
     assert ftnb.train(run.path / "config.yaml").path == run.path
+
+
+def test_an_answer_that_names_no_column_is_refused():
+    with pytest.raises(InputError, match=r"data\.response.*braces"):
+        Config(data={"response": "Team"})
+
+
+def test_numbers_from_a_csv_are_numbers_in_a_json_answer(tiny):
+    pd.DataFrame(ROWS).to_csv("a.csv", index=False)
+    _, answer = first_row(tiny, path="a.csv", prompt="{Customer}", response=["Team", "Days"])
+    assert json.loads(answer) == {"Team": "x", "Days": 0}
+
+
+def quick(tiny, **data):
+    return ftnb.train(model=tiny, data=data, train={"steps": 1}, run={"report_time": 0})
+
+
+def test_after_a_mix_a_file_is_read_by_the_source_that_it_is_like(tiny):
+    pd.DataFrame([{"text": f"Part {n} is lost.", "category": "xy"[n % 2]} for n in range(20)]).to_csv(
+        "a.csv", index=False
+    )
+    asked = [{"text": "The lamp is lit.", "question": f"Why {n}?", "answer": "xy"[n % 2]} for n in range(20)]
+    pd.DataFrame(asked).to_csv("b.csv", index=False)
+    run = quick(tiny, path=["a.csv", {"path": "b.csv", "prompt": "{text} {question}"}])
+    assert run.predict("b.csv").confidence.nunique() > 1
+    Path("prompts.txt").write_text("One\nTwo\n")
+    assert len(run.generate("prompts.txt", max_new_tokens=1)) == 2
+
+
+def test_a_file_that_lacks_a_part_of_the_answer_is_not_scored(tiny):
+    run = quick(tiny, path=ROWS, prompt="{Customer}", response=["Team", "Days"])
+    with pytest.raises(InputError, match="names 'Days'"):
+        run.evaluate([{"Customer": f"d{n}", "Team": "xy"[n % 2]} for n in range(8)])
+
+
+def test_a_run_on_a_file_without_a_header_predicts_every_row_of_another(tiny):
+    Path("a.csv").write_text("".join(f"part {n},{'xy'[n % 2]}\n" for n in range(20)))
+    Path("new.csv").write_text("red lamp\nblue lamp\nold lamp\n")
+    assert len(quick(tiny, path="a.csv", header=False, columns={"prompt": 1, "response": 2}).predict("new.csv")) == 3

@@ -155,6 +155,38 @@ def test_a_folder_for_each_split(prepared):
     assert (len(data.train), len(data.held_out)) == (6, 1)
 
 
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["train/cat/1", "train/dog/2", "test/3"], ["cat", "dog"]),
+        (["cat/indoors/1", "dog/2"], ["cat", "dog"]),
+        (["cat/images/1", "dog/images/2"], ["cat", "dog"]),
+        (["may/cat/1", "june/cat/2", "june/dog/3"], ["cat", "dog", "cat"]),
+        (["all/car/1", "all/test/2", "all/train/3"], ["car", "test", "train"]),
+    ],
+)
+def test_labels_come_from_the_folders_that_set_pictures_apart(prepared, names, labels):
+    for at, name in enumerate(names):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        painted("red", at).save(f"set/{name}.png")
+    Path("set/classes.json").write_text('{"0": "cat"}')
+    data = prepared("set", eval_size=0)
+    assert [row.messages[-1]["content"] for _, row in data.rows_of(data.train)] == labels
+
+
+def test_a_picture_is_never_left_out_of_its_row(prepared):
+    table = files()
+    Path("set", table.photo[0]).rename(f"set/{(spaced := 'Screen Shot 2020-01-01 at 1.00.00 PM (2).png')}")
+    lines([{"photo": spaced, "label": "red"}, {"photo": spaced, "label": "blue"}, {"photo": "", "label": "red"}])
+    assert prepared("set/a.jsonl", max_bad=0.5).audit.dropped == {"a picture is missing": 1}
+    lines([{"q": f"{n}?", "a": "Yes"} for n in range(1000)] + [{"q": "Hue?", "a": "red", "image": spaced}])
+    assert prepared("set/a.jsonl", eval_size=0).audit.pictures["count"] == 1
+
+
+def test_the_file_that_a_row_came_from_is_no_picture_to_a_text_model(tiny):
+    assert ftnb.check(model=tiny, data=[{"q": "Sum?", "a": "3", "scan": "page1.png"}]).kept == 1
+
+
 def test_pictures_as_phones_and_scanners_save_them(prepared):
     upright = Image.new("RGB", (32, 64), "white")
     upright.paste((0, 0, 0), (0, 0, 32, 16))

@@ -150,9 +150,28 @@ def test_the_merged_model_is_checked_with_pictures_in_stock_transformers(family,
     (before, _), (after, _) = stock_pair("base"), stock_pair(merged)
     changed = [name for name, weight in after.named_parameters() if not torch.equal(weight, before.get_parameter(name))]
     assert any("vis" in name for name in changed) == train_vision
-    if family != "idefics3":
-        with pytest.raises(InputError, match="only for SmolVLM"):
-            run.export("gguf")
+
+
+def test_a_gguf_of_another_family_is_refused():
+    run = ftnb.train(model=save_seeing("base", "gemma3"), data={"path": colour_rows(4), "image_size": 64}, **QUICK)
+    with pytest.raises(InputError, match="only for SmolVLM"):
+        run.export("gguf")
+
+
+def test_a_run_on_messages_predicts_from_a_column_of_pictures(seer):
+    rows = colour_rows(6)
+    chats = [
+        {"messages": [{"role": "user", "content": "Hue?", "images": [image]}, {"role": "assistant", "content": label}]}
+        for image, label in ((row["image"], row["label"]) for row in rows * 4)
+    ]
+    run = ftnb.train(model=seer, data={"path": chats, "image_size": 64, "eval_size": 0}, **QUICK)
+    found = run.predict(pd.DataFrame([{"prompt": "Hue?", "photo": row["image"]} for row in rows[:3]]))
+    assert found.confidence.nunique() == 3
+
+
+def test_a_run_that_trained_its_tower_goes_on_with_text(painter):
+    further = ftnb.train(model=painter.path, data=[{"q": f"{n}?", "a": "Yes"} for n in range(8)], **QUICK)
+    assert further.chat("What is this?", images=painted("red", 300))
 
 
 @pytest.mark.parametrize("family", SEEING)

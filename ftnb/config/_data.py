@@ -38,7 +38,7 @@ class Columns(Section):
 # %% ../../nbs/config/01_data.ipynb #c0f236d8
 FIELD = r'\{([^{}"\n]+)\}'
 
-# %% ../../nbs/config/01_data.ipynb #08c93c5b
+# %% ../../nbs/config/01_data.ipynb #c1b65903
 def _built_from_columns(value: object) -> object:
     if isinstance(value, dict) and not any(value.values()):
         return "".join(f"{{{name}}}" for name in value) if len(value) == 1 else list(value)
@@ -46,17 +46,29 @@ def _built_from_columns(value: object) -> object:
         raise ValueError("Put a column's name in single braces, as in 'Translate: {English}'.")
     return value
 
-# %% ../../nbs/config/01_data.ipynb #d9e7ee00
-_Prompt = Annotated[str, BeforeValidator(_built_from_columns)]
-_Response = Annotated[str | Annotated[list[_Name], Field(min_length=1)], BeforeValidator(_built_from_columns)]
 
-# %% ../../nbs/config/01_data.ipynb #e62476c1
+def _names_a_column(value: object) -> object:
+    if isinstance(value := _built_from_columns(value), str) and not re.search(FIELD, value):
+        raise ValueError("Put a column's name in braces, as in '{Team}', or list several, as in [Team, Urgency].")
+    return value
+
+# %% ../../nbs/config/01_data.ipynb #9fc60cac
+_Prompt = Annotated[str, BeforeValidator(_built_from_columns)]
+_Response = Annotated[str | Annotated[list[_Name], Field(min_length=1)], BeforeValidator(_names_a_column)]
+
+# %% ../../nbs/config/01_data.ipynb #fa5623ff
 class Reading(Section):
     "How a file's columns become a prompt and an answer."
 
     columns: Columns = Columns()
     prompt: _Prompt | None = None
     response: _Response | None = None
+
+    def with_columns(self, **columns: str | None) -> Self:
+        return self.model_copy(update={"columns": self.columns.model_copy(update=columns)})
+
+    def says_anything(self) -> bool:
+        return any(getattr(self, key) != usual for key, usual in Reading())
 
     def names(self) -> dict[str, list[str]]:
         "The columns that it names, by what they are for."
@@ -140,7 +152,7 @@ def _side(value: object) -> object:
         raise ValueError("Use auto or a count of pixels from 64 to 4096.")
     return value
 
-# %% ../../nbs/config/01_data.ipynb #355c4426
+# %% ../../nbs/config/01_data.ipynb #5fbeb73b
 class DataSettings(Section):
     "The examples to learn from."
 
@@ -260,7 +272,7 @@ class DataSettings(Section):
     def for_entry(self, entry: SourceSettings) -> Self:
         "These settings, with the entry's own laid over them. Its columns take the place of all of theirs."
         own = self.model_copy(update=entry.model_dump(exclude={"weight", *Reading.model_fields}, exclude_none=True))
-        return own.read_as(entry) if any(getattr(entry, key) != usual for key, usual in Reading()) else own
+        return own.read_as(entry) if entry.says_anything() else own
 
     def readings(self) -> list[Reading]:
         "That of each entry in `path`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cut_length', 'PreparedData', 'prepare_data']
 
-# %% ../../nbs/data/06_prepare.ipynb #a45a6f99
+# %% ../../nbs/data/06_prepare.ipynb #85a2b18e
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ from .readers._sources import Source, find_sources, require_data, suffix
 from .shapes._columns import meaning_of
 from .shapes._fields import lookup
 from .shapes._read_rows import read_as, rows_in, settle, with_reading
-from .shapes._rows import Row
+from .shapes._rows import Conversation, Row
 from .shapes._settle import Purpose, first_records
 
 # %% ../../nbs/data/06_prepare.ipynb #6e372ecc
@@ -70,7 +70,7 @@ def _read_from(sources: list[Source]) -> list[Any]:
     settings = [(one.settings.model_dump(exclude=elsewhere), one.settings.template == "alpaca") for one in sources]
     return [files, settings, _code()]
 
-# %% ../../nbs/data/06_prepare.ipynb #c36c4424
+# %% ../../nbs/data/06_prepare.ipynb #8fc84737
 def _settled(
     data: DataSettings, encoding: Encoding, notify: Notify, held_out: bool = False, like: Sequence[Reading] = ()
 ) -> list[Source]:
@@ -81,8 +81,11 @@ def _settled(
 
     if not (sources := find_sources(data, notify, held_out)):
         return []
-    purpose = Purpose(encoding.objective.accept, encoding.objective.needs_answers, encoding.packs_text)
-    name = digest([_read_from(sources), list(map(str, sources)), encoding.objective.name, encoding.packs_text, like])
+    objective, pictures = encoding.objective, encoding.formatter._pictures
+    purpose = Purpose(objective.accept, objective.needs_answers, encoding.packs_text, pictures.can_be_seen)
+    name = digest(
+        [_read_from(sources), list(map(str, sources)), objective.name, encoding.packs_text, like, pictures.model]
+    )
     readings, notices = json.loads((cached(cache_root(data) / "readings" / name, build) / "readings.json").read_bytes())
     for notice in notices:
         notify(notice)
@@ -223,7 +226,20 @@ def _check_templates(data: DataSettings, sources: list[Source], notify: Notify) 
         if key != "data.system":
             notify(f"{key} names {name!r}, which nothing fills in. Only data.prompt and data.response take columns.")
 
-# %% ../../nbs/data/06_prepare.ipynb #f9592682
+# %% ../../nbs/data/06_prepare.ipynb #820405bf
+def _hides_answers(test: list[Source], train: list[Source]) -> bool:
+    def columns(sources: list[Source]) -> set[str]:
+        return {name for source in sources for name in source.settings.reading.names().get("response", [])}
+
+    def answers(sources: list[Source]) -> list[str]:
+        rows = rows_in(sources, lambda notice: None, 1000)
+        return [row.messages[-1]["content"] for row in rows if isinstance(row, Conversation)]
+
+    own = answers(test)
+    is_blank = len(own) > 5 and len(set(own)) == 1 and own[0] not in answers(train)
+    return is_blank or not columns(test) <= columns(train)
+
+# %% ../../nbs/data/06_prepare.ipynb #ba7babef
 def _own_held_out(
     data: DataSettings, train: list[Source], encoding: Encoding, limit: int, notify: Notify
 ) -> tuple[list[Source], Groups | None, RowCounts]:
@@ -241,8 +257,8 @@ def _own_held_out(
         if not sources or not (is_asked or {one.entry for one in sources} == {one.entry for one in train}):
             return [], None, RowCounts()
         groups, counts = _tokens(sources, data.model_copy(update={"limit": None}), encoding, limit)
-        if not is_asked and (problem := refusal(counts, data.max_bad, "it")):
-            raise InputError(problem)
+        if not is_asked and (refusal(counts, data.max_bad, "it") or _hides_answers(sources, train)):
+            raise InputError("The test file can't be scored.")
     except InputError:
         if is_asked:
             raise

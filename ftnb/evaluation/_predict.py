@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predicted']
 
-# %% ../../nbs/evaluation/09_predict.ipynb #e57ad5a6
+# %% ../../nbs/evaluation/09_predict.ipynb #9b7203ea
 import json
 import os
 import tempfile
@@ -30,8 +30,9 @@ from ..data.pictures._finding import PictureFinder
 from ..data.readers._read import labels as file_labels
 from ..data.readers._read import read_records
 from ..data.readers._records import Record, RowError
-from ..data.readers._sources import Source, find_sources, require_data
+from ..data.readers._sources import Source, find_sources
 from ..data.shapes._columns import UnknownColumns, find_layout, spelled
+from ..data.shapes._read_rows import fullest_first, other_file
 from ..data.shapes._rows import Conversation, PromptOnly, RowReader
 from ..data.shapes._settle import first_records, lacking, require_columns, with_own_pictures
 from ._checks import choose_labels, scoring
@@ -65,13 +66,13 @@ def _prompt_columns(names: list[str], trained: dict[str, str], column: str | Non
         "Name it with --column (in Python, column=)."
     )
 
-# %% ../../nbs/evaluation/09_predict.ipynb #ade29d57
+# %% ../../nbs/evaluation/09_predict.ipynb #a7c00317
 def _built_prompt(source: Source, readings: list[Reading]) -> Reading | None:
     records, readings = first_records(source), [with_own_pictures(source, reading) for reading in readings]
     asking = [
         Reading(prompt=one.prompt, columns=one.columns.model_copy(update=_ANSWERS | {"id": None})) for one in readings
     ]
-    for reading in asking:
+    for reading in fullest_first(asking):
         is_built = (
             reading.prompt
             or "." in (reading.columns.prompt or "")
@@ -116,14 +117,13 @@ class _Table:
             reader = RowReader(self.data, PictureFinder.of(source))
             yield from ((record, reader) for record in read_records(source, lambda notice: None))
 
-# %% ../../nbs/evaluation/09_predict.ipynb #31daa656
+# %% ../../nbs/evaluation/09_predict.ipynb #33483a69
 def _table(
     trained: DataSettings, training: Training, path: Any, column: str | None, sheet: str | None, notify: Notify
 ) -> _Table:
     # The run's names are what the header is found by.
     hints = {"columns": trained.columns.model_dump() | {"prompt": column}, "prompt": None} if column else {}
-    data = trained.for_other_file(path, sheet=sheet, template="auto", **hints)
-    require_data(data)
+    data = other_file(trained, path, sheet=sheet, template="auto", **hints)
     sources, columns, rows = find_sources(data, notify), dict[str, Any](), 0
     for record in _records(sources, notify):
         columns, rows = columns | dict.fromkeys(_all_cells(record)), rows + 1
@@ -139,6 +139,10 @@ def _table(
         readings = [Reading(columns=Columns(prompt=column, images=readings[0].columns.images))]
     built = None if column and not readings[0].columns.images else _built_prompt(sources[0], readings)
     reading = built or Reading(columns=_prompt_columns([name for name in columns if name], read, column))
+    if reading.columns.images is None:  # a run that had pictures has their size, even if they were inside messages
+        seen = with_own_pictures(sources[0], reading.with_columns(images="image"))
+        is_seen = trained.image_size != "auto" and not lacking(seen, first_records(sources[0]))
+        reading = seen if is_seen else reading.with_columns(images="none")
     return _Table(sources, data.read_as(reading), list(columns), rows)
 
 # %% ../../nbs/evaluation/09_predict.ipynb #0635d199

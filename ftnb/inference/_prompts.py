@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EvalPrompt', 'case_of', 'cases_in', 'other_data', 'prompts_in']
 
-# %% ../../nbs/inference/03_prompts.ipynb #4564eade
+# %% ../../nbs/inference/03_prompts.ipynb #62dd0021
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from ..data.chat._formatter import ChatFormatter
 from ..data.chat._with_pictures import store_pictures
 from ..data.pictures._pictures import Pictures
 from ..data.readers._records import RowError
-from ..data.shapes._read_rows import read_rows
+from ..data.shapes._read_rows import other_file, read_rows
 from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, messages_of
 from ..data.shapes._settle import Purpose
 from ._generate import Prompt, Reply
@@ -79,17 +79,17 @@ def cases_in(data: PreparedData) -> Iterator[EvalPrompt]:
             ids = example.ids[: first if first > 1 else min(32, len(example.ids) // 2)].tolist()
             yield EvalPrompt(group.name, data.formatter.tokenizer.decode(ids), ids)
 
-# %% ../../nbs/inference/03_prompts.ipynb #bc795cf4
+# %% ../../nbs/inference/03_prompts.ipynb #73fc2eee
 def other_data(data: DataSettings, path: Any, encoding: Encoding) -> PreparedData:
     "Every row of `path` as held-out data."
-    prepared = prepare_data(data.for_other_file(path), encoding, 0, lambda notice: None, data.readings())
+    prepared = prepare_data(other_file(data, path), encoding, 0, lambda notice: None, data.readings())
     return replace(prepared, held_out=prepared.train)
 
-# %% ../../nbs/inference/03_prompts.ipynb #34082587
+# %% ../../nbs/inference/03_prompts.ipynb #ca0bac87
 def prompts_in(data: DataSettings, path: str, pictures: Pictures) -> list[tuple[Prompt, Any]]:
     "The prompt of each row in a file, with its tools. A .txt file holds one on each line."
     prompts: list[tuple[Prompt, Any]] = []
-    rows = list(read_rows(data.for_other_file(path, template="auto"), Purpose(needs_answers=False), data.readings()))
+    rows = list(read_rows(other_file(data, path, template="auto"), Purpose(needs_answers=False), data.readings()))
     if Path(path).suffix.lower() == ".txt" and all(isinstance(row, Text) for row in rows):
         whole = "".join(row.text + "\n" * row.closes for row in rows if isinstance(row, Text))
         return [(line, None) for line in whole.split("\n") if line.strip()]

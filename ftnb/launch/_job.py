@@ -116,7 +116,7 @@ def checked_model(config: Config, notify: Notify) -> ModelSpec:
         require_published_names(shapes)
     return model
 
-# %% ../../nbs/launch/04_job.ipynb #832ce941
+# %% ../../nbs/launch/04_job.ipynb #bdc01821
 def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     config = with_defaults(as_begun(asked, record) if record else asked)
     config = config.replace(model={"revision": pinned_commit(config.model, config.method != "scratch")})
@@ -129,7 +129,7 @@ def _job(asked: Config, record: RunRecord | None, hardware: Hardware, adapter: s
     )
     notify("\n".join(audit_summary(data.audit)))
     config = config.replace(**(inferred := changes(config.data, data.data)))
-    model = with_towers(model, data)
+    model = with_towers(config, model, data)
     config = config if record else with_rate_and_length(config, asked, model, data, notify)
     if max(data.new_tokens, default=0) >= data.encoding.vocabulary and not model.family.takes_new_tokens:
         raise InputError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_request', 'steps_over', 'with_towers', 'TooLongHere', 'fitted_data']
 
-# %% ../../nbs/launch/02_length.ipynb #a6f3cb5c
+# %% ../../nbs/launch/02_length.ipynb #43a40856
 from dataclasses import replace
 
 from .._errors import InputError, Notify
@@ -13,6 +13,7 @@ from ..config._config import Config
 from ..data._auditing import DataRefused
 from ..data._groups import Groups
 from ..data._prepare import PreparedData
+from ..data.pictures._ids import keys_in
 from ..evaluation._held_out import config_data
 from ..hardware._machine import Hardware
 from ..models._spec import ModelSpec
@@ -34,19 +35,23 @@ def steps_over(config: Config, data: PreparedData) -> tuple[Groups, StepSchedule
     groups = data.train.singly() if config.train.batch_unit == "sequences" else data.train
     return groups, StepSchedule(groups.weights, config.train, config.data.shuffle)
 
-# %% ../../nbs/launch/02_length.ipynb #eeb78161
-def with_towers(model: ModelSpec, data: PreparedData) -> ModelSpec:
+# %% ../../nbs/launch/02_length.ipynb #588024c6
+def with_towers(config: Config, model: ModelSpec, data: PreparedData) -> ModelSpec:
     "`model`, with what the pictures in `data` need of it."
-    if model.train_vision and not data.audit.pictures:
+    if model.train_vision and not data.audit.pictures and not config.preference.start_from:
         raise InputError("model.train_vision is set, but the data has no pictures. Remove it.")
-    return replace(model, picture_tokens=data.audit.pictures["most_tokens"]) if data.audit.pictures else model
+    sizes = [data.audit.pictures["most_tokens"]] if data.audit.pictures else []
+    if data.pictures and not sizes:  # they are all in an earlier run's rows
+        keys = {key for group in data.train for one in group.sequences for key in keys_in(one.ids)}
+        sizes = [len(data.pictures.block(key).ids) for key in keys]
+    return replace(model, picture_tokens=max(sizes, default=0))
 
-# %% ../../nbs/launch/02_length.ipynb #4b9ccbc4
+# %% ../../nbs/launch/02_length.ipynb #0bdd7e9a
 def _limit(config: Config, model: ModelSpec, hardware: Hardware, data: PreparedData) -> int | None:
     workload = OBJECTIVES[config.objective].workload(config.preference)
     worst, longest = worst_case(*steps_over(config, data), workload), data.max_length + workload.sampled_tokens
     limit = length_limit(
-        plan_request(config, with_towers(model, data)),
+        plan_request(config, with_towers(config, model, data)),
         hardware,
         replace(worst, step=(longest, *worst.step[1:]), longest=longest),
     )

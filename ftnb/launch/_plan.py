@@ -30,7 +30,7 @@ from ..planner._costs import Work, hours, sizes, work_of
 from ..planner._memory import Memory, capacity
 from ..planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 
-# %% ../../nbs/launch/10_plan.ipynb #7522db49
+# %% ../../nbs/launch/10_plan.ipynb #43391cd9
 def _workload(
     config: Config, asked: Config, model: ModelSpec, hardware: Hardware, notes: list[str]
 ) -> tuple[ModelSpec, WorstCaseBatch, Work, int | None]:
@@ -58,7 +58,7 @@ def _workload(
             schedule.total / schedule.per_epoch if model.train_vision else min(schedule.total / schedule.per_epoch, 1)
         )
         work = replace(work, picture_tokens=int(passes * pictures["count"] * pictures["mean_tokens"]))
-    return with_towers(model, data), worst_case(groups, schedule, workload), work, schedule.total
+    return with_towers(config, model, data), worst_case(groups, schedule, workload), work, schedule.total
 
 # %% ../../nbs/launch/10_plan.ipynb #4dbcbf82
 def _memory_fields(memory: Memory | None) -> dict[str, Any]:

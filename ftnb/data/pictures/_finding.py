@@ -42,7 +42,7 @@ def state_of(path: str) -> list[int] | None:
         return None
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-# %% ../../../nbs/data/pictures/01_finding.ipynb #9629133f
+# %% ../../../nbs/data/pictures/01_finding.ipynb #b31c470c
 @dataclass
 class PictureFinder:
     "Reads names relative to `folders`, inside the folders that are `allowed`. By default, whatever the user names."
@@ -60,7 +60,8 @@ class PictureFinder:
         named = Path(str(data.path)).expanduser()
         folders: list[File] = [Path(data.image_folder).expanduser()] if data.image_folder else []
         folders += [folder, *[named] * named.is_dir()]
-        if isinstance(folder, Path) and (folder.parent == cache_root(data) / "rows" or folder.name == KEPT_DATA):
+        is_kept = folder.name == KEPT_DATA and named == file and named.name in ("rows.jsonl", "eval-rows.jsonl")
+        if isinstance(folder, Path) and (folder.parent == cache_root(data) / "rows" or is_kept):
             folders.append(Path())  # the rows were in memory
         return cls(folders, [one.resolve() for one in folders if isinstance(one, Path)], data.image_urls)
 
@@ -78,11 +79,11 @@ class PictureFinder:
         is_outside = False
         for place in (folder / name for folder in self.folders):
             if isinstance(place, Path):
+                self.consulted[str(place.absolute())] = state_of(str(place))
                 place = place.resolve() if self.allowed is not None else Path(name).expanduser()
                 if self.allowed is not None and not any(map(place.is_relative_to, self.allowed)):
                     is_outside = True
                     continue
-                self.consulted[str(place)] = state_of(str(place))
             if place.is_file():
                 with place.open("rb") as file:
                     return file.read(_MOST_BYTES)

@@ -61,7 +61,7 @@ def _write(path: Path, content: bytes) -> None:
 def file_name(key: str) -> str:
     return f"{key.replace(':', '-')}.png"
 
-# %% ../../../nbs/data/pictures/03_pictures.ipynb #e42956b3
+# %% ../../../nbs/data/pictures/03_pictures.ipynb #1075d59c
 class Pictures:
     "The pictures in `folders`, the first of which is written to. `load` gives None for a model that can't see."
 
@@ -75,6 +75,9 @@ class Pictures:
     @cached_property
     def _processing(self) -> Processing | None:
         return self._load()
+
+    def can_be_seen(self) -> bool:
+        return self._processing is not None
 
     @property
     def processing(self) -> Processing:

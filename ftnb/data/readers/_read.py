@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['without_nulls', 'read_records', 'labels']
 
-# %% ../../../nbs/data/readers/09_read.ipynb #65778e8c
+# %% ../../../nbs/data/readers/09_read.ipynb #e2a4d352
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TextIO
 from zipfile import BadZipFile
 
@@ -96,13 +97,22 @@ def _looks_like(file: TextIO, data: DataSettings) -> str | None:
     is_table = data.header is False or (data.infer and is_regular)
     return "csv" if is_table or recognised(header, data) >= max(2, len(header) / 2) else None
 
-# %% ../../../nbs/data/readers/09_read.ipynb #9da43809
+# %% ../../../nbs/data/readers/09_read.ipynb #61590f39
+def _labelled(names: list[str]) -> Iterator[Record]:
+    folders = {tuple(name.split("/")[:-1]) for name in names}
+    first = len(PurePath(os.path.commonpath(["/".join(folder) for folder in folders])).parts)
+    in_batches = 1 < len({folder[-1:] for folder in folders}) < len(folders)
+    for name in names:
+        folder = name.split("/")[:-1]
+        label = folder[-1:] if in_batches or len(folders) == 1 else folder[first : first + 1]
+        yield Record(name, {"image": name} | dict(zip(["label"], label, strict=False)))
+
+# %% ../../../nbs/data/readers/09_read.ipynb #38c4b519
 def _read_file(path: File, data: DataSettings, notify: Notify) -> Iterator[Record]:
     kind = FORMATS.get(suffix(path.name))
     unknown = InputError(f"Can't read {path}: ftnb reads {', '.join(FORMATS)}. Save it as one of those.")
     if path.is_dir() or suffix(path.name) in PICTURES:
-        for name in pictures_under(path) if path.is_dir() else [path.name]:
-            yield Record(name, {"image": name} | ({"label": name.split("/")[-2]} if "/" in name else {}))
+        yield from _labelled(list(pictures_under(path)) if path.is_dir() else [path.name])
     elif kind in ("parquet", "arrow"):
         yield from _read_arrow(path, kind == "parquet")
     elif kind == "xlsx":

@@ -122,13 +122,18 @@ def _of_split(names: list[str], data: DataSettings, held_out: bool, where: objec
         split = _choose_split(sorted(splits), split or "train", where, lambda notice: None)
     return [name for name in names if not split or named[name] == split]
 
-# %% ../../../nbs/data/readers/02_sources.ipynb #beee0113
+# %% ../../../nbs/data/readers/02_sources.ipynb #f1320160
 def _picture_folders(pictures: list[str], data: DataSettings, held_out: bool, where: object) -> list[str]:
-    tops = sorted({PurePath(name).parent.parent.as_posix() for name in pictures})
-    used = _of_split(tops, data, held_out, where)
-    return [f"{top}/" for top in (used if len(used) < len(tops) else [os.path.commonpath(tops) or "."])]
+    "The folder of labels, or of each split. A folder called `train` with no others in it may hold trains."
+    root = PurePath(os.path.commonpath([PurePath(name).parent for name in pictures]))
+    below = [PurePath(name).relative_to(root).parts for name in pictures]
+    tops = sorted({(root / parts[0]).as_posix() for parts in below if parts[1:]})
+    has_splits = any(parts[2:] for parts in below) or all(splits_of(tops).values())
+    used = _of_split(tops, data, held_out, where) if has_splits else [] if held_out else tops
+    whole = root if tops else root.parent
+    return [f"{top}/" for top in (used if held_out or len(used) < len(tops) else [whole.as_posix()])]
 
-# %% ../../../nbs/data/readers/02_sources.ipynb #98c0a0cd
+# %% ../../../nbs/data/readers/02_sources.ipynb #2a2f5a99
 def _among(names: list[str], data: DataSettings, held_out: bool, where: object, notify: Notify) -> list[str]:
     "The data files among those of a folder or an archive."
     names = [name for name in names if not re.search(r"(^|[/\\])(\.|~\$|__MACOSX)", name)]
@@ -136,6 +141,8 @@ def _among(names: list[str], data: DataSettings, held_out: bool, where: object, 
     known = [name for name in names if suffix(name) in FORMATS and not re.fullmatch(about, PurePath(name).name.lower())]
     known = [name for name in known if suffix(name) not in (".zip", ".feather")] or known  # often copies of the rest
     pictures = [name for name in names if suffix(name) in PICTURES]
+    legend = r"(?i)(class(es|_\w+)|label_?map\w*|(id|cat)(2|_to_)\w+|config)\.json"
+    known = [name for name in known if not (pictures and re.fullmatch(legend, PurePath(name).name))]
     tables, names = [name for name in known if FORMATS[suffix(name)] != "text"], sorted(set(names) - set(pictures))
     if not tables and len(pictures) > 2 * len(known) * (1 if data.infer else len(pictures)):
         return _picture_folders(pictures, data, held_out, where)
@@ -187,7 +194,7 @@ def _listed(name: str, subset: str | None) -> dict[str, list[str]]:
         raise InputError(f"Can't list the files of {name}. Check the network, or set data.path to a local copy.")
     return {str(split): list(some) for split, some in files.items()}
 
-# %% ../../../nbs/data/readers/02_sources.ipynb #18371854
+# %% ../../../nbs/data/readers/02_sources.ipynb #e6ed86df
 def _hub(name: str, data: DataSettings, notify: Notify) -> list[str]:
     kept = cache_root(data) / "hub" / digest([name, data.subset])
     try:
@@ -204,7 +211,13 @@ def _hub(name: str, data: DataSettings, notify: Notify) -> list[str]:
             draft = kept.with_suffix(f".{os.getpid()}")
             draft.write_text(json.dumps(files))
             draft.replace(kept)
-    return files[_choose_split(list(files), data.split, name, notify)]
+    chosen: list[str] = files[_choose_split(list(files), data.split, name, notify)]
+    if any(suffix(file) in PICTURES for file in chosen):
+        raise InputError(
+            f"{name} keeps its pictures as separate files. Download it with `hf download {name} --repo-type dataset "
+            "--local-dir photos`, and set data.path to that folder."
+        )
+    return chosen
 
 # %% ../../../nbs/data/readers/02_sources.ipynb #d057adc1
 def _matches(location: str, key: str) -> list[Path]:
@@ -258,7 +271,7 @@ def require_data(data: DataSettings) -> None:
         for entry in data.entries(key):
             _matches(entry.path, f"data.{key}")
 
-# %% ../../../nbs/data/readers/02_sources.ipynb #c5d7ef68
+# %% ../../../nbs/data/readers/02_sources.ipynb #c4280208
 def find_sources(data: DataSettings, notify: Notify, held_out: bool = False) -> list[Source]:
     "The files to train on, in order, or those to hold out."
     key, found = "eval_path" if held_out and data.eval_path else "path", dict[tuple[str, str], Source]()
@@ -273,7 +286,9 @@ def find_sources(data: DataSettings, notify: Notify, held_out: bool = False) -> 
         own = data.for_entry(entry)
         if held_out and (key == "path" or not entry.split):
             own = own.model_copy(update={"split": data.eval_split})
-        for source in _sources_at(own, key, held_out and key == "path", notify):
+        is_whole = key == "eval_path" and data.infer and not own.split  # and may have a training file in it
+        tests = list(_sources_at(own, key, True, notify)) if is_whole else []
+        for source in tests or _sources_at(own, key, held_out and key == "path", notify):
             # A file counts twice only where it is read in two ways.
             found.setdefault((str(source), repr([own.reading, own.sheet, own.split])), replace(source, entry=number))
     # A folder or a pattern may take in the held-out files too.

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['splits_of', 'held_out_split']
 
-# %% ../../../nbs/data/readers/01_splits.ipynb #68d2ffab
+# %% ../../../nbs/data/readers/01_splits.ipynb #7d84c4d5
+import os
 import re
 from pathlib import PurePath
+from string import ascii_lowercase
 
 # %% ../../../nbs/data/readers/01_splits.ipynb #ebb44006
 _USUAL = r"(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])"
@@ -21,10 +23,14 @@ def _rest(name: str) -> str:
     stem = name.removesuffix("".join(PurePath(name).suffixes[-1:]))
     return re.sub(rf"{_ANY}|(?<![a-z])(data(set)?|set|split|of|csv|jsonl?|tsv)(?![a-z])|[\W\d_]", "", stem)
 
-# %% ../../../nbs/data/readers/01_splits.ipynb #cc3b19a7
+# %% ../../../nbs/data/readers/01_splits.ipynb #f4963487
 def splits_of(names: list[str], infer: bool = True) -> dict[str, str]:
     "The split that each file is named for, or nothing. Without `infer`, only the commonest words count."
     spaced = {name: (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name) if infer else name).lower() for name in names}
+    # What all the names begin with tells none apart, as in train_test_split/test.csv.
+    shared = len(os.path.commonprefix([*spaced.values()]).rstrip(ascii_lowercase))  # noqa: RUF071
+    if infer and any(re.search(_ANY, text[shared:]) for text in spaced.values()):
+        spaced = {name: text[shared:] for name, text in spaced.items()}
     found = {name: word[1] if (word := re.search(_ANY if infer else _USUAL, spaced[name])) else "" for name in names}
     splits = {
         name: {"training": "train", "trn": "train", "testing": "test"}.get(word, word) for name, word in found.items()

@@ -43,12 +43,13 @@ def find_header(head: list[Line], data: DataSettings) -> tuple[int, int, int]:
     position = next(iter(known + wide), 0)
     return scores[position] if rows else 0, regular, position
 
-# %% ../../../nbs/data/readers/05_tables.ipynb #ce6722c0
+# %% ../../../nbs/data/readers/05_tables.ipynb #54147f81
 def _is_name(cell: str, below: list[str], data: DataSettings) -> bool | None:
     "None if there is no telling."
 
     def is_sentence(text: str) -> bool:
-        return len(text.split()) > 4 or text.endswith(tuple(".?!。？！")) or len(text.encode()) > 40
+        length = len(text) + 2 * len(re.findall("[\u3040-\ud7af]", text))  # each of those is a syllable
+        return len(text.split()) > 4 or text.endswith(tuple(".?!。？！")) or length > 40
 
     number = re.compile(r"[\s.,:/%$€+-]*\d[\d\s.,:/%$€+-]*")
     if cell in below or all(map(number.fullmatch, [cell, *below])):

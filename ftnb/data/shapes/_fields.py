@@ -49,7 +49,7 @@ def cell_text(value: Any) -> str:
         json.dumps(as_structure(value, "a cell"), ensure_ascii=False, default=str) if is_structure else as_text(value)
     )
 
-# %% ../../../nbs/data/shapes/02_fields.ipynb #0c6caac9
+# %% ../../../nbs/data/shapes/02_fields.ipynb #7067681e
 class FieldTemplate:
     "Text with columns' names in braces, or a list of names, which make a JSON object."
 
@@ -74,6 +74,8 @@ class FieldTemplate:
             return cell_text(value)
         if in_quotes:
             return json.dumps(cell_text(value), ensure_ascii=False)[1:-1]
+        if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?", value):
+            return value  # a CSV holds its numbers as text
         return json.dumps(as_structure([value], "a cell")[0], ensure_ascii=False, default=str)
 
     def fill(self, cells: dict[str, Any]) -> str:

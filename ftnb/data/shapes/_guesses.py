@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QUESTION', 'Guess', 'guess_task', 'guess_with_pictures', 'other_readings']
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #6aa5e05b
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #9c927d36
 import math
 import re
 from collections import defaultdict
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ...config._data import Reading
 from ._columns import meaning_of, spelled
 from ._profile import Column
+from ._rows import VERDICTS
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #e27bdcb2
 def _is_text(column: Column, *hints: str) -> bool:
@@ -31,6 +32,10 @@ def _question(columns: list[Column]) -> Column | None:
     usual = [column for column in named if meaning_of(column.name)]
     return next(iter([column for column in usual if column.asks] or usual or asking or named), None)
 
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #e383b943
+def _varies(column: Column) -> bool:
+    return len(set(column.cells)) > 1 or len(column.cells) > 999  # the rest of a sorted file may
+
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #cb9ec5f8
 def _named_answers(columns: list[Column]) -> list[Column]:
     named = [column for column in columns if column.hint == "answer"]
@@ -38,35 +43,44 @@ def _named_answers(columns: list[Column]) -> list[Column]:
     named = usual or named or [column for column in columns if column.hint == "product"]
     return sorted(named, key=lambda column: column.kind == "structure")
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #f44f5057
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #6c08e8ff
 def _answers(columns: list[Column], question: Column | None) -> tuple[list[Column], bool]:
     "The columns that could be the answer, and whether the first clearly is."
     others = [column for column in columns if column is not question]
-    if named := _named_answers(others):
-        has_label = named[0].hint == "product" and any(column.hint == "label" for column in others)
-        return named + [column for column in others if has_label and column.hint == "label"], not (
-            named[1:] or has_label
-        )
     labels = [one for one in others if one.hint == "label" and one.kind in ("label", "structure")]
-    varied = [one for one in others if not one.hint and (len(set(one.cells)) > 1 or len(one.cells) > 999)]
+    labels.sort(key=lambda column: spelled(column.name) != "label")
+    varied = [one for one in others if not one.hint and _varies(one)]
     tags = [one for one in varied if one.kind == "label"]
     rest = [one for one in varied if one.kind in ("number", "structure")]
     texts = [one for one in others if _is_text(one, "", "question")]
     inputs = [one for one in others if _is_text(one, "input", "passage", "title")]
+    if named := _named_answers(others):
+        if named[0].hint != "product":
+            is_subject = not question and named[0].kind == "label" and spelled(named[0].name) == "target"
+            return labels * is_subject + named, not (named[1:] or (labels and is_subject))
+        if not question and all(one.words < 3 for one in texts + inputs) and len(others) > 1 + len(texts[:1]):
+            return labels + tags + named, False  # nothing says enough to make it from, so it may be what is given
+        return named + labels, not (named[1:] or labels)
     if question:
         short = [one for one in texts if not any(one.holds(other) for other in texts + tags + rest if other is not one)]
         short.sort(key=lambda column: (column.asks, column.words))
-        found = short + labels + tags + rest + [one for one in inputs if one.hint == "input"]
+        found = labels + short if short and short[0].hint else short + labels
+        found += tags + rest + [one for one in inputs if one.hint == "input"]
         if short:
             return found, question.asks and not (short[1:] or short[0].asks or short[0].hint or labels or rest)
         has_subject = inputs or any(one.kind == "picture" for one in others)
         return found, len(labels or tags) == 1 and (question.hint != "question" or bool(has_subject and labels))
     if len(texts + inputs) < 2 or not texts:
-        found = labels + tags + rest + inputs[1:] * (not labels and not any(one.hint == "title" for one in inputs))
+        is_pair = bool(inputs[1:]) and not labels and not any(one.hint == "title" for one in inputs)
+        found = labels + tags + rest + (inputs[1:] + inputs[:1]) * is_pair
+        notes = [one for one in others if one.hint == "aside" and "." not in one.name]
+        if not (labels or tags or notes[1:]) and notes and notes[0].kind in ("label", "number") and _varies(notes[0]):
+            return notes + found, False  # a lone `type` or `language` may be the point of the file
         is_corpus = any(meaning_of(one.name) == "text" for one in inputs)  # whose tags may be mere notes
         return found, len(labels or found) == 1 and found[0].kind == "label" and bool(labels or not is_corpus)
     texts = [*texts[1:], texts[0]] if not inputs else texts
-    return (labels + tags + texts if columns[0].name.isdigit() else texts + labels + tags) + rest, False
+    is_sorted = columns[0].name.isdigit() or any(one.hint == "choices" for one in others)
+    return (labels + tags + texts if is_sorted else texts + labels + tags) + rest, False
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #3d3754ae
 def _clashes(asked: list[Column], answer: Column) -> int:
@@ -89,7 +103,7 @@ def _is_copy(column: Column, asked: list[Column], answer: Column) -> bool:
     is_part = column.words > 3 and any(one.holds(column) for one in asked)
     return has_prompt or is_part or (column.holds(answer) and answer.holds(column))
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #f69f8563
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #719941ae
 def _dependencies(columns: list[Column], asked: list[Column], answer: Column) -> _Dependencies:
     others = [one for one in columns if one not in (*asked, answer) and one.kind not in ("id", "chat", "picture")]
     others = [one for one in others if meaning_of(one.name) == "context" or not _is_copy(one, asked, answer)]
@@ -97,7 +111,7 @@ def _dependencies(columns: list[Column], asked: list[Column], answer: Column) ->
     has_pictures = any(one.kind == "picture" for one in columns)  # then like questions have other answers anyway
     found, clashes = _Dependencies(list(named), [], []), 0 if has_pictures else _clashes(asked + named, answer)
     for column in others:
-        if column in named or column.hint in ("id", "aside", "answer", "read by name"):
+        if column in named or column.hint in ("id", "aside", "answer", "reasoning", "read by name"):
             continue
         is_prose = column.hint != "title" and column.words >= {"text": 3, "structure": 20}.get(column.kind, math.inf)
         is_related = is_prose and column.is_about(*asked, *[answer] * (answer.words < 30))
@@ -132,16 +146,17 @@ def _template(parts: list[Column], question: Column | None) -> str:
     ]
     return "\n\n".join(filter(None, [*blocks, "\n".join(options)]))
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #978e1abc
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #d151b99c
 def _reading(told: Reading, parts: list[Column], question: Column | None, **named: Column | None) -> Reading:
     columns, prompt = {meaning: column.name for meaning, column in named.items() if column}, told.prompt
     if "prompt" not in told.names():
         contexts = [column for column in parts if column is not (question or parts[0])]
-        if not contexts or (len(contexts) == 1 and question and meaning_of(contexts[0].name) == "context"):
+        is_usual = len(contexts) == 1 and meaning_of(contexts[0].name) == "context" and contexts[0].kind != "structure"
+        if not contexts or (question and is_usual):
             columns["prompt"] = (question or parts[0]).name
         else:
             prompt = _template(parts, question)
-    return told.model_copy(update={"prompt": prompt, "columns": told.columns.model_copy(update=columns)})
+    return told.with_columns(**columns).model_copy(update={"prompt": prompt})
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #a5a2c13c
 @dataclass(frozen=True)
@@ -150,7 +165,7 @@ class Guess:
     doubt: str = ""  # why the first can't just be taken
     fuller_prompt: str = ""  # where the user named the prompt: one with what the answer seems to need too
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #f6be50ad
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #4d3b5b09
 def _inputs(columns: list[Column], answer: Column | None) -> list[Column]:
     "The prompt, where nothing is a question."
     others = [column for column in columns if column is not answer]
@@ -167,7 +182,10 @@ def _inputs(columns: list[Column], answer: Column | None) -> list[Column]:
             and any(one.holds(other) for other in texts if other is not one)
         )
     ]
-    return texts or [one for one in others if one.hint in ("", "input", "aside", "label") and one.kind != "id"][:1]
+    subjects = [one for one in others if one.hint == "passage" or spelled(one.name) == "target"]
+    subjects = [one for one in subjects if one.kind == "label" and _varies(one)]
+    rest = [one for one in others if one.hint in ("", "input", "aside", "label") and one.kind != "id"]
+    return texts + subjects if texts else rest[:1]
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #dc45fe32
 def _named(columns: list[Column], names: list[str]) -> list[Column]:
@@ -181,7 +199,7 @@ def _fuller_prompt(told: Reading, asked: list[Column], found: _Dependencies) -> 
     is_read = [not told.columns.context and meaning_of(one.name) == "context" for one in parts]
     return "" if all(is_read) else _template(asked + parts, asked[0])
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #900802ed
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #d089c8c8
 def guess_task(columns: list[Column], told: Reading, needs_answer: bool = True) -> Guess:
     "The ways to read `columns` as a prompt and an answer, keeping to what the user has `told`."
     if told.columns.context and "prompt" not in told.names() and (question := _question(columns)):
@@ -212,6 +230,9 @@ def guess_task(columns: list[Column], told: Reading, needs_answer: bool = True) 
             readings += [_reading(told, [question, *parts], question, **own) for parts in ways]
         elif parts := _inputs(free, answer):
             readings.append(_reading(told, parts, None, **own))
+    if thought := next((one.name for one in free if one.hint == "reasoning" and "reasoning" not in off), None):
+        doubt = doubt or f"Can't tell if {thought!r} is reasoning to learn."
+        readings = [one.with_columns(reasoning=name) for one in readings[:2] for name in (thought, "none")]
     return Guess(readings, doubt, fuller)
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #613d0ac0
@@ -234,13 +255,9 @@ def guess_with_pictures(columns: list[Column], told: Reading, needs_answer: bool
     doubt = "Can't tell which column holds the answer." * (len(answers) != 1)
     return Guess([_reading(told, [], None, response=answer) for answer in answers[:4]], doubt)
 
-# %% ../../../nbs/data/shapes/06_guesses.ipynb #00db58ca
+# %% ../../../nbs/data/shapes/06_guesses.ipynb #d5219413
 def other_readings(columns: list[Column], told: Reading, answered: list[Reading]) -> list[Reading]:
     "`columns` as plain text, as prompts alone, as pairs, and `answered` with a column of verdicts."
-
-    def also(reading: Reading, **named: str) -> Reading:
-        return reading.model_copy(update={"columns": reading.columns.model_copy(update=named)})
-
     texts = [column for column in columns if column.kind in ("text", "chat") and column.hint not in ("id", "aside")]
     question = (
         next(iter(_named(columns, told.names().get("prompt", []))), None)
@@ -254,6 +271,9 @@ def other_readings(columns: list[Column], told: Reading, answered: list[Reading]
         for one, other in permutations(others[:3], 2)
         if question
     ]
-    rated = [also(reading, label=one.name) for one in columns if len(set(one.cells)) <= 2 for reading in answered[:1]]
+    marks = [one.name for one in columns if {cell.strip().lower() for cell in one.cells} <= VERDICTS.keys()]
+    rated = [one.with_columns(label=name) for name in marks for one in answered[:1] if name != one.columns.response]
+    chats = [told.with_columns(messages=one.name) for one in columns if one.kind == "structure" and one.words > 20]
     longest = max(texts, key=lambda column: (meaning_of(column.name) == "text", column.words), default=None)
-    return pairs + rated + ([also(told, text=longest.name)] if longest and not told.names() else [])
+    plain = [told.with_columns(text=longest.name)] if longest else []
+    return pairs + rated + (chats + plain) * (not told.names())

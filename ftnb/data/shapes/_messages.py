@@ -259,10 +259,12 @@ def _unpaired(item: Any) -> list[Any]:
     ]
     return [marks | turn for turn in turns]
 
-# %% ../../../nbs/data/shapes/01_messages.ipynb #fab3ba13
+# %% ../../../nbs/data/shapes/01_messages.ipynb #428da7fa
 def as_turns(value: Any, data: DataSettings, notes: list[str]) -> list[Message]:
     "A conversation in any dialect, in the common form and in its own order."
     if data.infer and isinstance(value, list) and not all(type(item) is dict and "role" in item for item in value):
+        if all(isinstance(item, str) and not item.startswith("{") for item in value):
+            value = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(value)]
         value = [turn for item in value for turn in _unpaired(item)]
     items, messages, names = _objects(value, "messages"), list[Message](), []
     if len(items) > MAX_MESSAGES:

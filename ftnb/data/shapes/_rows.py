@@ -6,7 +6,7 @@
 __all__ = ['VERDICTS', 'Row', 'Conversation', 'PromptOnly', 'Rated', 'Preference', 'Text', 'Tokens', 'BadRow', 'as_tokens',
            'listed_pictures', 'messages_of', 'RowReader']
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #94da98cb
+# %% ../../../nbs/data/shapes/04_rows.ipynb #62dc260a
 import json
 import re
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ from ftnb.data.shapes._messages import (
     as_turns,
     place_pictures,
 )
+from ._profile import is_picture
 from ._templated import untemplated
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #0bcdcd0a
@@ -268,7 +269,12 @@ def listed_pictures(cell: Any) -> list[Any]:
 def messages_of(row: Row) -> list[Message]:
     return row.prompt + row.chosen + row.rejected if isinstance(row, Preference) else getattr(row, "messages", [])
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #83e3ed30
+# %% ../../../nbs/data/shapes/04_rows.ipynb #2568ce90
+def _asks_about_a_picture(row: Row, data: DataSettings) -> bool:
+    is_constant = bool(data.prompt) and not data.reading.names()["prompt"]
+    return is_constant or any("<image>" in turn["content"] for turn in messages_of(row) if turn["role"] == "user")
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #8a6aeb9b
 def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) -> Row:
     notes: list[str] = []
     try:
@@ -285,6 +291,8 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
         row = _preference(cells, data, notes) if shape == "preference pairs" else _chat(cells, data, notes)
         if pictures or any("images" in message for message in messages_of(row)):
             place_pictures(messages_of(row), pictures)
+        elif data.columns.images not in (None, "none") and _asks_about_a_picture(row, data):
+            raise RowError("a picture is missing", f"Its {data.columns.images!r} is empty.")
     except RowError as fault:
         return BadRow(fault)
     row.notes = list(dict.fromkeys(notes))
@@ -295,7 +303,7 @@ def _has_media(layout: ColumnLayout, cells: dict[str, Any]) -> bool:
     kinds = [name.lower().removesuffix("s") for name in layout.unused if cells[name]]
     return any(f"<{kind}>" in str(cells) for kind in kinds if kind in ("image", "audio", "video"))
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #af7a6007
+# %% ../../../nbs/data/shapes/04_rows.ipynb #94cd6cae
 class RowReader:
     "Makes rows of records, as the settings say."
 
@@ -339,6 +347,12 @@ class RowReader:
             raise record.cells
         if isinstance(layout := self._layout_for(own := self._with_built(record.cells)), UnknownColumns):
             raise RowError("other columns than the rest", str(layout))
+        if layout.unused and self._data.infer and self._data.columns.images is None and layout.shape != "text":
+            # The first rows, by which the columns were settled, may all be text.
+            for name in (name for name in layout.unused if name.lower() in ("image", "images")):
+                if is_picture(own[name], name):
+                    unused = tuple(other for other in layout.unused if other != name)
+                    layout = ColumnLayout(layout.shape, layout.columns | {"images": name}, unused)
         if layout.unused and self._data.columns.images != "none" and _has_media(layout, own):
             raise RowError("content that is not text", "It refers to a picture or a sound that isn't used.")
         cells = {meaning: own[name] for meaning, name in layout.columns.items()}

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Purpose', 'first_records', 'lacking', 'require_columns', 'changes', 'as_line', 'with_own_pictures', 'settled_reading']
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #e16a210f
+# %% ../../../nbs/data/shapes/07_settle.ipynb #eeaf9a75
+import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +21,7 @@ from ...config._pairs import as_typed
 from ..readers._read import read_records
 from ..readers._records import Record, RowError, size_of
 from ..readers._sources import Source
-from ._columns import ColumnLayout, unsure
+from ._columns import ColumnLayout, spelled, unsure
 from ._fields import cell_text, lookup
 from ._guesses import Guess, guess_task, guess_with_pictures, other_readings
 from ._messages import PICTURE
@@ -28,7 +29,7 @@ from ._profile import Column, profile
 from ._rows import VERDICTS, BadRow, Preference, Rated, Row, RowReader, Text
 from ._templated import untemplated
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #279d4548
+# %% ../../../nbs/data/shapes/07_settle.ipynb #8cd607cc
 @dataclass(frozen=True)
 class Purpose:
     "What the rows are read for."
@@ -36,6 +37,7 @@ class Purpose:
     accept: Callable[[Row], Row] = lambda row: row  # raises at a row that can't be used
     needs_answers: bool = True
     is_pretraining: bool = False
+    sees: Callable[[], bool] = lambda: True  # whether the model reads pictures
 
 # %% ../../../nbs/data/shapes/07_settle.ipynb #697ebcfd
 def first_records(source: Source) -> list[Record]:
@@ -143,21 +145,35 @@ def _is_topic(source: Source, name: str, records: Sequence[Record]) -> bool:
         or share_of_others(counted(read_records(source, lambda notice: None))) > 0.01
     )
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #424e7b81
-def _with(reading: Reading, **columns: str) -> Reading:
-    return reading.model_copy(update={"columns": reading.columns.model_copy(update=columns)})
+# %% ../../../nbs/data/shapes/07_settle.ipynb #b3804646
+def _with_verdicts(reading: Reading, columns: list[Column], layout: ColumnLayout) -> Reading:
+    for column in columns if reading.columns.label is None and "label" not in layout.columns else ():
+        is_named = column.name in layout.unused and re.fullmatch("(is_)?(correct|good)|thumbs_up", spelled(column.name))
+        if is_named and {VERDICTS.get(cell.strip().lower()) for cell in column.cells} == {True, False}:
+            return reading.with_columns(label=column.name)
+    return reading
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #63c1c4f3
+# %% ../../../nbs/data/shapes/07_settle.ipynb #61254e54
 def _without_topic(source: Source, reading: Reading, records: Sequence[Record], purpose: Purpose) -> Reading:
     layout = RowReader(source.settings.read_as(reading)).layout_of(records[0])
     if source.settings.infer and layout and "label" in layout.columns and reading.columns.label is None:
         try:
             purpose.accept(Rated([], True))
         except InputError:
-            return _with(reading, label="none") if _is_topic(source, layout.columns["label"], records) else reading
+            return (
+                reading.with_columns(label="none") if _is_topic(source, layout.columns["label"], records) else reading
+            )
     return reading
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #d3b8c59d
+# %% ../../../nbs/data/shapes/07_settle.ipynb #f613917a
+def _are_documents(columns: list[Column]) -> bool:
+    "Whether they are long texts, with notes on them and nothing to learn from them."
+    told = [column for column in columns if column.kind != "id" and column.hint != "id"]
+    is_pair = len(told) == 2 and not any(column.hint in ("aside", "title") for column in told)
+    has_answer = is_pair or any(column.hint in ("answer", "product", "label") for column in told)
+    return max(column.words for column in columns) > 300 and not has_answer
+
+# %% ../../../nbs/data/shapes/07_settle.ipynb #bb7fcede
 def _guess(columns: list[Column], layout: ColumnLayout | None, data: DataSettings, purpose: Purpose) -> Guess | None:
     "None if the usual names settle it."
     told, shape, by_name = data.reading, layout.shape if layout else "", layout.columns if layout else {}
@@ -174,22 +190,22 @@ def _guess(columns: list[Column], layout: ColumnLayout | None, data: DataSetting
     chats = [column.name for column in columns if column.kind == "chat" and column.hint != "read by name"]
     if chats and shape != "prompt and response" and not told.names():
         return Guess(
-            [_with(told, messages=name) for name in chats], "Can't tell which chat to learn." * bool(chats[1:])
+            [told.with_columns(messages=name) for name in chats], "Can't tell which chat to learn." * bool(chats[1:])
         )
     guess = (
         Guess()
         if is_text
         else (guess_with_pictures if "images" in told.names() else guess_task)(columns, told, purpose.needs_answers)
     )
-    if shape == "text" and guess.doubt and max(column.words for column in columns) > 300:
-        return None  # documents, with notes on them
+    if shape == "text" and guess.doubt and _are_documents(columns):
+        return None
     if guess.readings:
         return guess
     for column in columns if not (purpose.is_pretraining or told.names()) else ():
         if 5 * sum(bool(untemplated(cell)) for cell in column.cells[:50]) >= 4 * len(column.cells[:50]) and (
             shape == "text" or not layout
         ):
-            return Guess([_with(told, messages=column.name)])
+            return Guess([told.with_columns(messages=column.name)])
     return None if layout else Guess(doubt="Can't tell which columns hold the examples.")
 
 # %% ../../../nbs/data/shapes/07_settle.ipynb #e9d85658
@@ -198,7 +214,7 @@ def _is_as_named(reading: Reading, layout: ColumnLayout | None, columns: list[Co
     is_json = any(column.kind == "structure" and column.name in named.values() for column in columns)
     return layout is not None and not is_json and named.items() <= layout.columns.items()
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #91b91ec1
+# %% ../../../nbs/data/shapes/07_settle.ipynb #380a3040
 def _chosen(
     source: Source,
     guess: Guess,
@@ -219,7 +235,11 @@ def _chosen(
         return tried[0][0]
     others = [*working(other_readings(columns, data.reading, guess.readings)).values()]
     layout = RowReader(data).layout_of(records[0])
-    choices = [*tried.values(), *(others if not tried or (layout and layout.shape == "text") else ())][:5]
+    is_text = layout.shape == "text" if layout else max(column.words for column in columns) > 50
+    plain, choices = [one for one in others if is_text and one[0].columns.text], [*tried.values()][:4]
+    notes = sum(column.hint in ("id", "aside") for column in columns)
+    is_corpus = notes >= 3 and not any(column.hint in ("answer", "label", "question") for column in columns)
+    choices = (plain + choices if is_corpus else choices + plain) if choices else others[:5]
     advice = "".join(f"\n  {line(reading)}{_shown(row)}" for reading, row in choices)
     advice = f"Add the line that reads {records[0].place} rightly:{advice}" if advice else "Name them in data.columns."
     if not any(one.hint for one in columns) and records[0].written and not columns[0].name.isdigit():
@@ -227,8 +247,10 @@ def _chosen(
     cause = guess.doubt or "Can't tell which columns hold the examples."
     raise unsure(cause, _column_names(_tables(records)), advice)
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #05940d14
-def _pictures(data: DataSettings, records: Sequence[Record], line: Callable[[Reading], str]) -> str | None:
+# %% ../../../nbs/data/shapes/07_settle.ipynb #d6da8aba
+def _pictures(
+    data: DataSettings, records: Sequence[Record], line: Callable[[Reading], str], purpose: Purpose
+) -> str | None:
     with suppress(RowError):
         columns = profile(_tables(records))
         told = [name for names in data.reading.names().values() for name in names]
@@ -236,27 +258,30 @@ def _pictures(data: DataSettings, records: Sequence[Record], line: Callable[[Rea
         layout = RowReader(data).layout_of(records[0])
         if layout and layout.shape == "text" and (data.columns.text or max(column.words for column in columns) > 300):
             return None
+        is_whole = layout and layout.shape == "prompt and response" and not re.search("(?i)image", " ".join(names))
+        if names and is_whole and not purpose.sees():
+            return None  # such as the file that each row was taken from
         if names[1:] and not isinstance(_tables(records)[0].get(names[0]), dict | bytes):  # else the others name it
-            lines = "".join(f"\n  {line(_with(data.reading, images=name))}" for name in [*names[:4], "none"])
+            lines = "".join(f"\n  {line(data.reading.with_columns(images=name))}" for name in [*names[:4], "none"])
             raise unsure(
                 "Several columns hold pictures.", _column_names(_tables(records)), f"Add one of these lines:{lines}"
             )
         return next(iter(names), None)
     return None
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #15708505
+# %% ../../../nbs/data/shapes/07_settle.ipynb #309147fa
 def with_own_pictures(source: Source, reading: Reading) -> Reading:
     "A run's `reading` for another file, whose column of pictures may have any name."
     records = first_records(source) if "images" in reading.names() else []
     if (
         records
         and "images" in lacking(reading, records)
-        and (name := _pictures(source.settings.read_as(Reading()), records, lambda _: ""))
+        and (name := _pictures(source.settings.read_as(Reading()), records, lambda _: "", Purpose()))
     ):
-        return _with(reading, images=name)
+        return reading.with_columns(images=name)
     return reading
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #d7965aba
+# %% ../../../nbs/data/shapes/07_settle.ipynb #81404596
 def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], str], notify: Notify) -> Reading:
     "How to read `source`. `line` gives the settings that would ask for a reading."
     data, records = source.settings, first_records(source)
@@ -267,9 +292,9 @@ def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], 
         data.infer
         and data.columns.images is None
         and not purpose.is_pretraining
-        and (name := _pictures(data, records, line))
+        and (name := _pictures(data, records, line, purpose))
     ):
-        source = replace(source, settings=data.read_as(_with(data.reading, images=name)))
+        source = replace(source, settings=data.read_as(data.reading.with_columns(images=name)))
         return settled_reading(source, purpose, line, notify)
     if data.prompt and not data.reading.names()["prompt"] and "images" not in data.reading.names():
         raise unsure(
@@ -294,4 +319,6 @@ def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], 
         if guess.fuller_prompt and not guess.doubt:
             fuller = line(reading.model_copy(update={"prompt": guess.fuller_prompt}))
             notify(f"The answer may depend on more than the prompt holds. To add the rest: {fuller}")
+    if data.infer and layout and layout.shape == "prompt and response":
+        reading = _with_verdicts(reading, columns, layout) if reading == data.reading else reading
     return _without_topic(source, reading, records, purpose)

@@ -30,7 +30,7 @@ _START = re.compile(r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sente
 _FINISH = re.compile(r"(?:<eos>|<\|end_of_text\|>|<\|endoftext\|>)\Z")
 _COULD_BE = re.compile(r"\s*(?:[<\[#]|Below is an? |(?:System|Human|User):)").match
 
-# %% ../../../nbs/data/shapes/03_templated.ipynb #b60443fe
+# %% ../../../nbs/data/shapes/03_templated.ipynb #464a69c1
 def untemplated(text: str) -> list[Message] | None:
     "The messages in `text`, if it is a chat in a known format. In a prompt, the last is an empty answer."
     if not _COULD_BE(text):
@@ -40,9 +40,11 @@ def untemplated(text: str) -> list[Message] | None:
         preamble, *parts = header.split(text)
         roles = [_ROLES.get("".join(name.lower().split()), "") for name in parts[::2]]
         is_alpaca = parts[:1] == ["Instruction"]
-        if (not preamble or is_alpaca) and all(roles) and "user" in roles and roles[-1] == "assistant":
+        if (not preamble or is_alpaca) and all(roles) and {"user", "assistant"} <= set(roles):
             texts = [end.sub("", part.strip()).strip() for part in parts[1::2]]
             texts = [re.sub(r"\s*### Input:\s*", "\n\n", one).strip() for one in texts] if is_alpaca else texts
             turns = [("system", preamble.strip())] * bool(preamble) + list(zip(roles, texts, strict=True))
+            while turns[-1][0] != "assistant":  # a last question that went unanswered
+                turns.pop()
             return [{"role": role, "content": content} for role, content in turns]
     return None
