@@ -16,7 +16,7 @@ from ._vocabulary import Unsupported
 from ..models._stored import loaded_names
 from ..models.families._known import family_of
 
-# %% ../../nbs/export/10_projector.ipynb #aac03e38
+# %% ../../nbs/export/10_projector.ipynb #b1cba680
 def plan_projector(merged: Merged, images: Any) -> GgufContents:
     "How the towers of `merged` are written, given its image processor, or `Unsupported`."
     config, tower = merged.model.config, merged.model.config.vision_config
@@ -27,6 +27,7 @@ def plan_projector(merged: Merged, images: Any) -> GgufContents:
     for key, name in loaded_names(merged.model, merged.tensors).items():
         if name.startswith(towers):
             tensors[str(names.get_name(name, try_suffixes=(".weight", ".bias")))] = merged.tensors[key]
+    side = images.size["longest_edge"]
     settings = {
         "type": gguf.GGUFType.MMPROJ,
         "clip_has_vision_encoder": True,
@@ -34,7 +35,7 @@ def plan_projector(merged: Merged, images: Any) -> GgufContents:
         "vision_projection_dim": config.text_config.hidden_size,
         "vision_projector_scale_factor": config.scale_factor,
         "vision_image_size": tower.image_size,
-        "vision_preproc_image_size": images.size["longest_edge"],
+        "vision_preproc_image_size": side if side > tower.image_size else 0,  # or it gives one tile twice
         "vision_patch_size": tower.patch_size,
         "vision_embedding_length": tower.hidden_size,
         "vision_feed_forward_length": tower.intermediate_size,
