@@ -219,3 +219,14 @@ def test_a_run_on_pictures_is_trained_further_with_its_own_replayed(painter):
 def test_the_gguf_with_its_projector_sees_in_llama_cpp(painter, capsys):
     assert painter.export("gguf", dtype="f32").with_name("mmproj.gguf").is_file()
     assert "the same token count for 6 of 6 prompts; the same answer to 6 of 6" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server isn't on the PATH (see .ci/run)")
+def test_llama_cpp_is_given_a_picture_of_one_tile_once(seer, capsys):
+    data = {"path": colour_rows(24), "image_size": 64, "eval_size": 3}
+    run = ftnb.train(model=seer, data=data, train={"epochs": 15, "lr": 3e-3}, run={"report_time": 0})
+    run.export("gguf", dtype="f32")
+    said = capsys.readouterr().out
+    assert (
+        "for 3 of 3 prompts, but for a blank line that it adds before each picture; the same answer to 3 of 3" in said
+    )

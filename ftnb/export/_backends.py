@@ -44,12 +44,13 @@ from ..models._load import no_progress_bars
 from ..models._processor import load_processor
 from ..models._spec import ModelSpec, meta_model
 
-# %% ../../nbs/export/06_backends.ipynb #59aedb62
+# %% ../../nbs/export/06_backends.ipynb #7b8cf879
 class BackendReply(NamedTuple):
     "What an engine made of a prompt, and its reply. Ollama tells only the count of the one and the text of the other."
 
     prompt: list[int] | int
     reply: Reply | str
+    blank_lines: int = 0  # that the program is known to add before pictures, a token each
 
 # %% ../../nbs/export/06_backends.ipynb #f1d59c05
 class BackendUnavailable(Exception):
@@ -217,8 +218,10 @@ def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Reply
 # %% ../../nbs/export/06_backends.ipynb #67574613
 PROJECTOR = "mmproj.gguf"
 
-# %% ../../nbs/export/06_backends.ipynb #bab8d4c2
-def _about_pictures(call: Callable[..., Any], case: EvalPrompt, files: Iterator[Path], most: int) -> BackendReply:
+# %% ../../nbs/export/06_backends.ipynb #e43defb8
+def _about_pictures(call: Callable[..., Any], case: EvalPrompt, keys: list[str], trial: CheckPrompts) -> BackendReply:
+    files, most = map(trial.pictures.file, keys), trial.max_new_tokens
+
     def part(given: dict[str, Any]) -> dict[str, Any]:
         if given["type"] != "image":
             return given
@@ -231,15 +234,17 @@ def _about_pictures(call: Callable[..., Any], case: EvalPrompt, files: Iterator[
         for turn in _as_openai(case.prompt)
     ]
     said = call("/v1/chat/completions", messages=turns, max_tokens=most, temperature=0, repeat_penalty=1)
-    return BackendReply(said["usage"]["prompt_tokens"], said["choices"][0]["message"]["content"])
+    # llama.cpp always writes the blank line that ends a picture's tiles, even if it has none.
+    untiled = sum("\n" not in trial.pictures.block(key).text for key in keys)
+    return BackendReply(said["usage"]["prompt_tokens"], said["choices"][0]["message"]["content"], untiled)
 
-# %% ../../nbs/export/06_backends.ipynb #cb8ce7e8
+# %% ../../nbs/export/06_backends.ipynb #791c9f91
 def in_llama_cpp(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
     "The replies of the GGUF at `path`."
 
     def ask(case: EvalPrompt) -> BackendReply:
         if keys := keys_in(ids := case.ids):
-            return _about_pictures(call, case, map(trial.pictures.file, keys), trial.max_new_tokens)
+            return _about_pictures(call, case, keys, trial)
         if uses_tools(case) and trial.render:
             ids = call("/tokenize", content=trial.render(case.prompt, case.tools), add_special=False)["tokens"]
         elif not isinstance(case.prompt, str):

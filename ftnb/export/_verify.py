@@ -84,15 +84,20 @@ class CheckResult:
 def _words(heard: BackendReply, tokenizer: Any) -> str:
     return heard.reply.text(tokenizer) if isinstance(heard.reply, Reply) else heard.reply.strip()
 
-# %% ../../nbs/export/07_verify.ipynb #b4c5c6d9
+# %% ../../nbs/export/07_verify.ipynb #955e1818
 def _token_findings(pairs: Sequence[tuple[EvalPrompt, BackendReply]]) -> tuple[list[str], list[str]]:
     if not (chats := [(case, heard) for case, heard in pairs if not isinstance(case.prompt, str)]):
         return [], []
 
     what = "token count" if isinstance(chats[0][1].prompt, int) else "token ids"
-    odd = [case.name or "a general prompt" for case, heard in chats if heard.prompt not in (case.ids, len(case.ids))]
+    odd = [
+        case.name or "a general prompt"
+        for case, heard in chats
+        if heard.prompt not in (case.ids, len(case.ids) + heard.blank_lines)
+    ]
+    but = ", but for a blank line that it adds before each picture" * any(heard.blank_lines for _, heard in chats)
     worries = [f"it doesn't write every prompt as training did (first {name})" for name in odd[:1]]
-    return [f"the same {what} for {len(chats) - len(odd)} of {len(chats)} prompts"], worries
+    return [f"the same {what} for {len(chats) - len(odd)} of {len(chats)} prompts{but}"], worries
 
 # %% ../../nbs/export/07_verify.ipynb #a06d13a2
 def _answer_findings(
