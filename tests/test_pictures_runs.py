@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
-from seeing import SEEING, colour_rows, painted, save_seeing, stock_pair
+from seeing import SEEING, colour_rows, painted, real_template, save_seeing, stock_pair
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
 import ftnb
@@ -223,7 +223,8 @@ def test_the_gguf_with_its_projector_sees_in_llama_cpp(painter, capsys):
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server isn't on the PATH (see .ci/run)")
 def test_llama_cpp_is_given_a_picture_of_one_tile_once(seer, capsys):
-    data = {"path": colour_rows(24), "image_size": 64, "eval_size": 3}
+    Path("own.jinja").write_text(real_template("smolvlm").replace("<end_of_utterance>", "<|im_end|>"))
+    data = {"path": colour_rows(24), "image_size": 64, "eval_size": 3, "template": "own.jinja"}
     run = ftnb.train(model=seer, data=data, train={"epochs": 15, "lr": 3e-3}, run={"report_time": 0})
     run.export("gguf", dtype="f32")
     said = capsys.readouterr().out

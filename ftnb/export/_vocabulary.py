@@ -113,7 +113,17 @@ def _tokens(tokenizer: Any, described: dict[str, Any], rows: int) -> tuple[list[
         types[tokenizer.unk_token_id] = TokenType.UNKNOWN
     return tokens, types
 
-# %% ../../nbs/export/03_vocabulary.ipynb #86e29462
+# %% ../../nbs/export/03_vocabulary.ipynb #a3885e80
+def _for_llama_cpp(template: str) -> str:
+    # Its Jinja has no dict(), with which ftnb wraps a template that takes only parts.
+    template = template.replace("dict(message, content=content)", "{'role': message.role, 'content': content}")
+    if "== 'image' %}{{':'}}" in template:
+        template = (
+            "{% set written %}" + template + "{% endset %}{{ written | replace('User: <__media', 'User:<__media') }}"
+        )
+    return re.sub(r"\bdate_string\b", "trained_date", template)
+
+# %% ../../nbs/export/03_vocabulary.ipynb #9802867a
 def vocabulary(tokenizer: Any, rows: int, stop_ids: list[int], prompt: list[int]) -> Vocabulary:
     "Describes `tokenizer`, for a model with `rows` embeddings. `prompt` is any prompt's ids, as trained."
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -134,6 +144,5 @@ def vocabulary(tokenizer: Any, rows: int, stop_ids: list[int], prompt: list[int]
         adds_bos=[bos] == prompt[:1] == tokenizer.encode("a")[:1],
         adds_space=not splitter and _adds_space(tokenizer, prompt),
         strips_after_specials=stripping and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens),
-        # llama.cpp would set date_string to today, where Llama 3's template had a fixed date in training.
-        template=re.sub(r"\bdate_string\b", "trained_date", tokenizer.chat_template or ""),
+        template=_for_llama_cpp(tokenizer.chat_template or ""),
     )
