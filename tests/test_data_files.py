@@ -207,7 +207,8 @@ def test_a_held_out_folder_inside_the_data_folder_is_not_trained_on(tmp_path):
     [
         (("Hi", "Hello"), "not a list of objects"),
         ({"q": "2+2?", "a": "5", "label": "Incorrect"}, "objective=kto"),
-        ({"q": "<image>What is this?", "a": "A cat", "images": ["cat.png"]}, "refers to a picture"),
+        ({"q": "<image>What is this?", "a": "A cat", "images": ["cat.png"]}, "this model can't see"),
+        ({"q": "<audio>What is this?", "a": "A cat", "audios": ["cat.wav"]}, "refers to a picture or a sound"),
     ],
 )
 def test_rows_that_would_teach_the_wrong_thing(tiny, row, cause):
