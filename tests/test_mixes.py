@@ -95,3 +95,8 @@ def test_the_audit_finds_what_spoils_a_small_set(tiny):
         "a label differs from another only by case or spacing": ["line 22"],
         "a label has fewer than 5 rows, too few to learn": ["line 23"],
     }
+
+
+def test_a_source_whose_keys_are_not_names_is_refused():
+    with pytest.raises(InputError, match="1 is not a setting"):
+        ftnb.Config(data={"path": [{"path": "a.csv", 1: 2}]})

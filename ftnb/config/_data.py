@@ -125,11 +125,11 @@ class SourceSettings(Reading):
         own["columns"] = {meaning: name for meaning, name in own.get("columns", {}).items() if name} or None
         return {"path": self.path} | {key: value for key, value in own.items() if value is not None}
 
-# %% ../../nbs/config/01_data.ipynb #45d47619
+# %% ../../nbs/config/01_data.ipynb #4a0cb9a9
 def _sources(value: object) -> object:
     try:
         if isinstance(value, list | tuple):
-            return [SourceSettings(**each) if isinstance(each, dict) else each for each in value]
+            return [SourceSettings.model_validate(each) if isinstance(each, dict) else each for each in value]
     except ValidationError as failure:
         raise ValueError(f"In a source: {explain(failure, SourceSettings)}") from None
     return value

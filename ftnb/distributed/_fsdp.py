@@ -80,7 +80,12 @@ def parameter_count(model: nn.Module) -> int:
             hidden += len(held := getattr(module, name)) * math.prod(stack.shape) - held.numel()
     return sum(parameter.numel() for parameter in model.parameters()) + int(hidden)
 
-# %% ../../nbs/distributed/04_fsdp.ipynb #b6436a00
+# %% ../../nbs/distributed/04_fsdp.ipynb #abec5c1b
+def _needing_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    hidden, *rest = args
+    return args if hidden.requires_grad or not torch.is_grad_enabled() else (hidden.detach().requires_grad_(), *rest)
+
+# %% ../../nbs/distributed/04_fsdp.ipynb #9fcb1a92
 def shard(
     model: LogProbModel, cpu_offload: bool, casts: bool, context: DistributedContext, device: torch.device
 ) -> None:
@@ -97,6 +102,8 @@ def shard(
         sharded = fully_shard(layer, mp_policy=precision, **options)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):  # an expert that only some ranks have used
             sharded.set_reduce_scatter_unused_params(True)
+    if model._trained_towers():
+        model.layers[0].register_forward_pre_hook(_needing_gradient, prepend=True)
     fully_shard(model, **options)
     register_fsdp_forward_method(model, "decode")
     model.device = device

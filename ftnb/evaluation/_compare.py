@@ -46,7 +46,7 @@ def _columns(base: str, tuned: str) -> str:
         box(f"{frame};border:1px solid {BLUE}", box("font-weight:600", "After training"), tuned),
     )
 
-# %% ../../nbs/evaluation/08_compare.ipynb #f6b06e82
+# %% ../../nbs/evaluation/08_compare.ipynb #e69f4cba
 def compare(folder: RunFolder) -> Any:
     "A widget that puts a prompt to a run, before and after its training."
     shown = w.HTML()
@@ -72,6 +72,6 @@ def compare(folder: RunFolder) -> Any:
 
     ask.on_click(clicked)
     title = w.HTML("<b>Try it</b>: the same prompt, before and after training")
-    has_pictures = folder.config().data.image_size != "auto"
+    has_pictures = folder.exists and folder.config().data.image_size != "auto"
     asking = w.HBox([prompt, *[upload] * has_pictures, most, ask], layout={"flex_flow": "row wrap"})
     return w.VBox([title, asking, shown], layout={"max_width": "860px"}).add_class("ftnb-compare")
