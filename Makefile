@@ -8,8 +8,9 @@ CORE_TESTS := tests/test_equality.py tests/test_train.py tests/test_survival.py 
 
 CUDA := .venv-cuda/bin
 CUDA_TORCH ?= torch==2.14.1
+ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') $(CUDA)/python
 
-.PHONY: test test-cuda test-platforms test-install demo bench docs lint export
+.PHONY: test test-cuda gpu-check test-platforms test-install demo bench docs lint export
 
 # Tests start many processes, so the source is compiled once. Some wait for those, so there is a third worker.
 test: lint
@@ -19,8 +20,15 @@ test: lint
 
 # On the machine's GPU, or else on a mock T4. Apart from `test`, since a CUDA build of torch takes 5.5 GB.
 test-cuda: .venv-cuda/.installed
-	$$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') \
-		$(CUDA)/python -m pytest -n 2 tests/cuda
+	$(ON_A_CARD) -m pytest -n 2 tests/cuda
+
+# With the machine's own Python if that has ftnb and a GPU, as on Kaggle and Colab; or else as test-cuda runs.
+gpu-check:
+	@if $(PYTHON) -c 'import ftnb.launch._launch, torch; assert torch.cuda.is_available()' 2> /dev/null; then \
+		$(PYTHON) benchmarks/gpu_check.py; \
+	else \
+		$(MAKE) .venv-cuda/.installed && $(ON_A_CARD) benchmarks/gpu_check.py; \
+	fi
 
 # Installing ftnb over the platforms' packages must add ftnb and change nothing else.
 test-platforms: .venv-platforms/.installed

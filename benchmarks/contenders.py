@@ -2,12 +2,16 @@
 
 import io
 import os
+import random
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+
+if os.environ.get("FTNB_RACE_UNSLOTH"):  # it patches the libraries below, and so comes first
+    import unsloth
 
 import torch
 import trl
@@ -22,7 +26,7 @@ from ftnb.evaluation._held_out import config_data
 from ftnb.hardware._machine import choose_precision, detect
 from ftnb.models._spec import DTYPES
 
-MODEL, RATE, SEED = "HuggingFaceTB/SmolLM2-135M-Instruct", 2e-4, 42
+MODEL, RATE, SEED = os.environ.get("FTNB_RACE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"), 2e-4, 42
 NEW_TOKENS = 128  # in a sampled answer
 DATA = Path(__file__).parents[2] / "shared" / "data"
 WORKLOADS = [DATA / name for name in ("gsm8k_train.jsonl", "short_answers.csv", "policy_chats.jsonl")]
@@ -30,7 +34,7 @@ WORKLOADS = [DATA / name for name in ("gsm8k_train.jsonl", "short_answers.csv", 
 
 @dataclass(frozen=True)
 class Contender:
-    tool: str  # ftnb, TRL or transformers + peft
+    tool: str  # ftnb, TRL, Unsloth or transformers + peft
     micro_batch: int | None = None  # examples; for ftnb, tokens
     padding_free: bool = False
     recompute: bool | None = None  # None is the tool's default
@@ -47,6 +51,13 @@ def rows_of(path: Path, count: int) -> list[dict]:
     config = ftnb.Config(model=MODEL, data={"path": path, "limit": count * 2, "eval_size": 0, "max_length": 4096})
     examples = [one for group in config_data(config, lambda _: None).train for one in group.sequences]
     return [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in examples[:count]]
+
+
+def random_rows(count: int) -> list[dict]:
+    """Rows of 100 to 500 tokens that share nothing, with their second halves trained."""
+    draw = random.Random(SEED)
+    rows = [draw.choices(range(3, 259), k=draw.randint(100, 500)) for _ in range(count)]
+    return [{"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :]} for ids in rows]
 
 
 def preference_rows(objective: str, count: int) -> list[dict]:
@@ -106,6 +117,11 @@ def _peer_model(quant: str, dtype: torch.dtype):
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"))
 
 
+def _unsloth_model(quant: str):
+    model, _ = unsloth.FastLanguageModel.from_pretrained(MODEL, max_seq_length=4096, load_in_4bit=quant == "4bit")
+    return unsloth.FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32, random_state=SEED)
+
+
 def _trl(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable, place: str) -> None:
     class Report(TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
@@ -139,7 +155,8 @@ def _trl(contender: Contender, rows: list[dict], batch: int, quant: str, after_s
         report_to=[],
     )
     settings._n_gpu = min(settings.n_gpu, 1)  # or a second GPU doubles the batch
-    model, tokenizer = _peer_model(quant, DTYPES[precision]), AutoTokenizer.from_pretrained(MODEL)
+    model = _unsloth_model(quant) if contender.tool == "Unsloth" else _peer_model(quant, DTYPES[precision])
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     given = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer, "callbacks": [Report()]}
     given |= {"reward_funcs": reward} if objective == "grpo" else {}
     getattr(trl, f"{objective.upper()}Trainer")(model, args=settings, **given).train()
@@ -175,7 +192,7 @@ def _by_hand(contender: Contender, rows: list[dict], batch: int, quant: str, aft
 
 def train(contender: Contender, rows: list[dict], batch: int, quant: str, after_step: Callable[[float], None]) -> None:
     """Trains on `rows`, `batch` at a step, and calls `after_step` with each step's loss."""
-    tool = {"ftnb": _ftnb, "TRL": _trl, "transformers + peft": _by_hand}[contender.tool]
+    tool = {"ftnb": _ftnb, "TRL": _trl, "Unsloth": _trl, "transformers + peft": _by_hand}[contender.tool]
     os.environ["CI"] = "1"  # or TRL reports to the hub
     with tempfile.TemporaryDirectory() as place, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         tool(contender, rows, batch, quant, after_step, place)

@@ -1,33 +1,21 @@
 """The planner against real runs, and against figures that others have published.
 
 python benchmarks/plan.py grid [--width 256]    planned against real peak memory, on this machine
-python benchmarks/plan.py sharded [--width 256] the same for one CPU rank of four under FSDP
 python benchmarks/plan.py published SHAPES      SHAPES holds a folder with the config.json of each model named below
 """
 
 import argparse
-import gc
 import itertools
 import platform
 import tempfile
-import time
 from pathlib import Path
-from types import SimpleNamespace
-
-import torch
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ftnb
-from ftnb.distributed._fsdp import local, shard
-from ftnb.hardware._machine import GIB, Hardware, detect
+from ftnb.hardware._machine import GIB, detect
 from ftnb.launch._measurements import random_examples, real_peak
-from ftnb.models._load import load_model, no_progress_bars
+from ftnb.models._load import no_progress_bars
 from ftnb.models._spec import model_spec
 from ftnb.models._tiny import save_tiny
-from ftnb.planner._memory import Estimator
-from ftnb.planner._trace import one_pass
-from ftnb.planner._worst_case import WorstCaseBatch
-from ftnb.scoring._log_probs import KernelConfig, LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings
 from ftnb.training._setup import Setup
 
@@ -66,39 +54,6 @@ def grid(width):
     print(f"{len(errors)} runs, from {min(errors):+.1%} to {max(errors):+.1%}")
 
 
-def sharded(width, ranks=4):
-    """The other ranks are pretended, which spoils the values but not the sizes.
-
-    FSDP frees a weight by resizing its storage, which a dispatch mode can't see, so the allocator is asked.
-    """
-    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    context, cpu = SimpleNamespace(group=torch.distributed.group.WORLD), torch.device("cpu")
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 16 * width, "num_hidden_layers": 8}
-    with tempfile.TemporaryDirectory() as folder, no_progress_bars():
-        save_tiny(folder, head_dim=width // 4, **sizes)
-        for (method, quant), (rows, (length, batch, tokens, recompute)) in itertools.product(METHODS, ROWS.items()):
-            config = ftnb.Config(
-                method=method,
-                model={"name": folder, "quant": quant, "precision": "bf16"},
-                fit={"devices": ranks, "strategy": "fsdp"},
-            )
-            fit, spec = MemorySettings(tokens, recompute), model_spec(config.model, method, config.lora)
-            worst = WorstCaseBatch((length,) * batch * ranks, length, length)
-            planned = Estimator().memory(Setup(spec, devices=ranks, strategy="fsdp"), Hardware(), worst, fit).peak
-            model = LogProbModel(load_model(spec, cpu), torch.bfloat16, KernelConfig()).train()
-            shard(model, False, method == "full", context, cpu)
-            own = [local(p).nbytes * (3 if p.requires_grad else 1) for p in model.parameters()]  # with AdamW's state
-            with torch.profiler.profile(profile_memory=True) as profile:
-                for _ in range(length * batch // tokens):
-                    one_pass(model, [length] * (tokens // length), 1.0, recompute)
-            events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-            real = sum(own) + max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
-            case = f"{method:5}{quant:5}{rows:6}"
-            print(f"{case}{planned / 2**20:8.1f} MiB planned{real / 2**20:8.1f} real {planned / real - 1:+7.1%}")
-            del model
-            gc.collect()
-
-
 def published(shapes):
     def plan(model, gpu, quant, length, batch, recompute, **lora):
         return ftnb.plan(
@@ -120,23 +75,20 @@ def published(shapes):
     show("torchtune, QLoRA", "7.4 GiB", plan("llama-3.1-8b", "a100", "4bit", 2048, 2, "all", r=8))
     show("Axolotl", "9.26 GiB, 9.74 with adapters, 181 tokens/s", plan("qwen3-14b", "t4", "4bit", 4096, 1, "all", r=32))
     show("Unsloth, TinyLlama", "2,440 tokens/s", plan("tinyllama-1.1b", "t4", "4bit", 4096, 2, 0))
-    show(
-        "One example of 16,384 tokens",
-        "nothing; our target is 13.5 GiB",
-        plan("llama-3.1-8b", "t4", "4bit", 16384, 1, "all"),
-    )
-    began = time.process_time()
-    longest = ftnb.plan(model=shapes / "llama-3.1-8b", gpu=16, data={"max_length": 40_724}, lora={"r": 32})
-    print(f"Unsloth, longest context: published 40,724\n  {longest.advice} ({time.process_time() - began:.1f} CPU s)")
+    for gpu in (16, "colab", "kaggle"):
+        longest = ftnb.plan(
+            model=shapes / "llama-3.1-8b", gpu=gpu, data={"max_length": 2**17}, lora={"r": 32}, fit={"devices": 1}
+        )
+        print(f"Unsloth, longest context: published 40,724 on 16 GB\n  on {gpu}: {longest.advice}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["grid", "sharded", "published"])
+    parser.add_argument("what", choices=["grid", "published"])
     parser.add_argument("shapes", nargs="?", type=Path, default=Path("../shared/shapes"))
     parser.add_argument("--width", type=int, default=256)
     arguments = parser.parse_args()
     if arguments.what == "published":
         published(arguments.shapes)
     else:
-        {"grid": grid, "sharded": sharded}[arguments.what](arguments.width)
+        grid(arguments.width)

@@ -1,13 +1,15 @@
 """Tokens a second: ftnb against TRL's defaults and the best-tuned peer.
 
-python benchmarks/speed.py [FILE | dpo | grpo ...]
+python benchmarks/speed.py [FILE | dpo | grpo | random ...]
 
 Each contender trains in a process of its own. After a warm-up step they take turns, a step each on the same rows, and
 the medians are reported. The best peer is found first, by raising each peer's micro-batch size while that helps.
 Its trial is on the race's own first step, so the ratio against the faster of those two times is given as well.
+On a GPU, Unsloth joins the supervised races if it is installed. FTNB_RACE_MODEL names another model.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import platform
@@ -15,12 +17,25 @@ import shutil
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from contenders import WORKLOADS, Contender, objective_of, preference_rows, rows_of, tokens, train, warm_up_rows
+from contenders import (
+    WORKLOADS,
+    Contender,
+    objective_of,
+    preference_rows,
+    random_rows,
+    rows_of,
+    tokens,
+    train,
+    warm_up_rows,
+)
 
 from ftnb.data._groups import Example
 from ftnb.hardware._machine import choose_precision, detect
@@ -58,7 +73,8 @@ class Runner:
         (self.pipe, theirs), self.place = PROCESSES.Pipe(), tempfile.mkdtemp()
         arguments = (theirs, self.place, contender, warm_up_rows(rows[:batch]) + rows, batch, quant)
         self.process = PROCESSES.Process(target=_serve, args=arguments)
-        self.process.start()
+        with patch.dict(os.environ, FTNB_RACE_UNSLOTH="1" * (contender.tool == "Unsloth")):
+            self.process.start()
         theirs.close()
         self.pipe.recv()
 
@@ -104,9 +120,15 @@ def ceiling() -> float:
 def race(
     rows: list[dict], batch: int, quant: str, steps: dict[Contender, int]
 ) -> dict[Contender, list[tuple[float, float]]]:
-    results = {contender: [] for contender, count in steps.items() if count}
+    results, runners = {contender: [] for contender, count in steps.items() if count}, {}
     with ExitStack() as stack:
-        runners = {each: stack.enter_context(closing(Runner(each, rows, batch, quant))) for each in results}
+        for contender in results:
+            try:
+                runners[contender] = stack.enter_context(closing(Runner(contender, rows, batch, quant)))
+            except EOFError:
+                if contender == OURS:
+                    raise
+                print(f"  {contender} failed to start")
         for step in range(max(steps.values())):
             for contender, runner in list(runners.items())[:: -1 if step % 2 else 1]:
                 if step < steps[contender] and (result := runner.step()):
@@ -124,15 +146,15 @@ def computed_tokens(rows: list[dict]) -> int:
     return sum(len(PackedLayout(part, torch.device("cpu")).ids) for part in parts)
 
 
-def report(steps: list[list[dict]], results: dict, trial: float, flops: float) -> None:
+def report(steps: list[list[dict]], results: dict, trial: float, flops: float | None) -> None:
     for contender, timed in results.items():
         ratios = [seconds / ours for (seconds, _), (ours, _) in zip(timed, results[OURS], strict=False)]
         versus = f"; ftnb is {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" * (contender != OURS)
-        print(f"{contender}: seconds", *(f"{seconds:.1f}" for seconds, _ in timed), end=f"{versus}; losses ")
+        print(f"{contender}: seconds", *(f"{seconds:.3g}" for seconds, _ in timed), end=f"{versus}; losses ")
         print(*(f"{loss:.3f}" for _, loss in timed))
     best = min(trial, *(timed[0][0] for contender, timed in results.items() if contender != OURS))
-    print(f"Against any peer's best time for the first step, {best:.1f} s, ftnb is {best / results[OURS][0][0]:.2f}×")
-    if objective_of(steps[0]) == "sft":
+    print(f"Against any peer's best time for the first step, {best:.3g} s, ftnb is {best / results[OURS][0][0]:.2f}×")
+    if flops and objective_of(steps[0]) == "sft":
         timed = list(zip(steps, (seconds for seconds, _ in results[OURS]), strict=True))
         speed, computed = (
             median(count(step) / seconds for step, seconds in timed) for count in (tokens, computed_tokens)
@@ -149,26 +171,31 @@ def main() -> None:
         "--default-steps", type=int, default=2, help="steps for TRL's defaults, which are slow on a CPU"
     )
     parser.add_argument("--no-nf4", action="store_true", help="don't repeat the first file in NF4")
+    parser.add_argument("--nf4-only", action="store_true")
+    parser.add_argument(
+        "--quick", action="store_true", help="race a padding-free TRL, without a search for the best peer"
+    )
     options = parser.parse_args()
-    if missing := [str(path) for path in options.files if not (path.exists() or str(path) in OBJECTIVES)]:
+    if missing := [str(path) for path in options.files if not (path.exists() or str(path) in [*OBJECTIVES, "random"])]:
         parser.error(f"no such file: {', '.join(missing)}. Name a data file of your own.")
     PROCESSES.set_forkserver_preload(["trl.trainer.sft_trainer", "ftnb.launch._launch"])
-    hardware, flops = detect(), ceiling()
+    hardware, flops = detect(), None if options.quick else ceiling()
     device = hardware.gpus[0].name if hardware.gpus else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    print(f"{device}; {choose_precision('auto', hardware)[0]}; matrix products reach {flops / 1e9:,.0f} GFLOP/s")
-    for path, quant in [
-        *((path, "none") for path in options.files),
-        *[(options.files[0], "4bit")] * (not options.no_nf4),
-    ]:
-        batch = OBJECTIVES.get(str(path), BATCH)
-        rows = (
-            preference_rows(str(path), options.steps * batch)
-            if str(path) in OBJECTIVES
-            else rows_of(path, options.steps * batch)
-        )
+    reach = f"; matrix products reach {flops / 1e9:,.0f} GFLOP/s" if flops else ""
+    print(f"{device}; {choose_precision('auto', hardware)[0]}{reach}")
+    races = [(path, "none") for path in options.files if not options.nf4_only]
+    for path, quant in races + [(options.files[0], "4bit")] * (not options.no_nf4):
+        batch = OBJECTIVES.get(name := str(path), BATCH)
+        make = partial(preference_rows, name) if name in OBJECTIVES else partial(rows_of, path)
+        rows = (random_rows if name == "random" else make)(options.steps * batch)
         print(f"\n{path.name}, quant {quant}", flush=True)
-        peer, trial = best_peer(rows[:batch], quant)
-        results = race(rows, batch, quant, {OURS: options.steps, peer: options.steps, DEFAULTS: options.default_steps})
+        peer, trial = (
+            (Contender("TRL", batch, True, False), math.inf) if options.quick else best_peer(rows[:batch], quant)
+        )
+        steps = {OURS: options.steps, peer: options.steps, DEFAULTS: options.default_steps}
+        if hardware.gpus and name not in OBJECTIVES and find_spec("unsloth"):
+            steps[Contender("Unsloth")] = options.steps
+        results = race(rows, batch, quant, steps)
         report([rows[first : first + batch] for first in range(0, len(rows), batch)], results, trial, flops)
 
 

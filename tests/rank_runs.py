@@ -31,6 +31,9 @@ class Runs:
         self.models = {
             "tied": save_tiny(root / "tied", "qwen2", tie_word_embeddings=True, vocab_size=273, num_hidden_layers=3),
             "bloom": save_tiny(root / "bloom", "bloom"),
+            "deep": save_tiny(
+                root / "deep", num_hidden_layers=4, intermediate_size=67
+            ),  # its last two are loaded by rows
             "wersa": save_tiny(root / "wersa", "wersa", dropout=0.0),
             "experts": save_tiny(root / "experts", "mixtral"),
         }

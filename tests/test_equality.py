@@ -47,6 +47,7 @@ FITS = [
     MemorySettings(100, 1),
     MemorySettings(4096, 0, share_prefix=False),
     MemorySettings(4096, 2),
+    MemorySettings(4096, 1, tile_tokens=70, offload_activations=1, offload_embeddings=True),
 ]
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21)
 
@@ -237,8 +238,10 @@ def test_16_bits_round_no_worse_than_stock(tiny, precision, quant, device, tuned
     with torch.autocast(device.type, dtype):
         _, stock = stock_step(model, EXAMPLES)
     assert probed(model, tuned, dtype) == (tuned, [])
-    _, ours = our_step(model, LogProbModel(model, dtype, tuned), EXAMPLES, MemorySettings(4096, 1))
-    assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
+    computed = LogProbModel(model, dtype, tuned)
+    for fit in (MemorySettings(4096, 1), FITS[-1]):
+        _, ours = our_step(model, computed, EXAMPLES, fit)
+        assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
 
 
 @pytest.fixture
@@ -254,6 +257,40 @@ def test_dropout_is_the_same_when_recomputed(device, tuned, attention_dropout):
         steps.append(our_step(model, computed, EXAMPLES, MemorySettings(4096, recompute)))
     assert_same_step(steps[1], steps[0])
     assert steps[2][0] != steps[0][0]
+
+
+def test_tiles_draw_the_same_dropout_in_both_passes(device, tuned):
+    """The gradient must be that of the loss that was reported, which a small step along it tells."""
+    model = adapted(tiny_model().to(device), dropout=0.3).train()
+    computed, fit = LogProbModel(model, torch.float32, tuned), MemorySettings(4096, 2, tile_tokens=50)
+    step = 2e-3
+    torch.manual_seed(0)
+    loss, gradients = our_step(model, computed, EXAMPLES, fit)
+    norm = float(torch.nn.utils.get_total_norm(list(gradients.values())))
+    for name, gradient in gradients.items():
+        model.get_parameter(name).data.add_(gradient, alpha=step / norm)
+    torch.manual_seed(0)
+    assert (our_step(model, computed, EXAMPLES, fit)[0] - loss) / step == pytest.approx(norm, rel=0.01)
+
+
+def test_tiles_in_a_recomputed_layer_add_no_arithmetic():
+    model, flops = adapted(tiny_model()).eval(), []
+    for tile in (0, 50):
+        with (
+            torch.profiler.profile(with_flops=True) as profile,
+            closing(LogProbModel(model, torch.float32, KernelConfig())) as ours,
+        ):
+            our_step(model, ours, EXAMPLES, MemorySettings(4096, 2, tile_tokens=tile))
+        flops.append(sum(event.flops for event in profile.key_averages() if "mm" in event.key))
+    assert flops[1] == pytest.approx(flops[0], rel=0.01)
+
+
+def test_an_mlp_that_mixes_tokens_is_not_tiled():
+    model = tiny_model()
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    kernels, _ = probed(model, KernelConfig())
+    assert kernels.chunked and not kernels.tiles
+    assert_equal_at_every_fit(model, kernels)
 
 
 def test_a_head_that_cannot_be_chunked_falls_back_to_the_models_own_logits():
@@ -358,7 +395,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):
     computed = LogProbModel(model, torch.float32, replace(kernels, gpu=True))
     with OneDevice():
         for sequences in (EXAMPLES, EXAMPLES[:1]):
-            computed(computed.batch(sequences), recompute=1).log_probs.sum().backward()
+            computed(computed.batch(sequences), memory=MemorySettings(1, 1, tile_tokens=16)).log_probs.sum().backward()
     gradients = take_gradients(model)
     assert len(gradients) == 28
     assert {gradient.device.type for gradient in gradients.values()} == {"meta"}

@@ -43,7 +43,7 @@ from ftnb.scoring._probe import choose_kernels
 from ftnb.training._setup import Setup
 
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21) + examples_of([30, 28], seed=1)
-FITS = [MemorySettings(100, 1), MemorySettings(4096, 0, share_prefix=False), MemorySettings(4096, 4)]
+FITS = [MemorySettings(100, 1), MemorySettings(4096, 0, share_prefix=False), MemorySettings(4096, 4, True, 90, 3, True)]
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,12 @@ from transformers import LlamaConfig, Qwen3MoeConfig
 import ftnb
 from ftnb.config._learning import TrainSettings
 from ftnb.data._groups import CacheEntry, Example, Group, Groups, write_groups
+from ftnb.distributed._own_rows import OwnRows
 from ftnb.hardware._machine import GIB, Gpu, Hardware
 from ftnb.hardware._named import named_machine
 from ftnb.launch._length import plan_request
 from ftnb.launch._measurements import random_examples, real_peak
+from ftnb.models._load import load_model
 from ftnb.models._spec import meta_model, weight_bytes
 from ftnb.models._tiny import save_tiny
 from ftnb.objectives._objective import Workload
@@ -38,6 +40,7 @@ FAMILIES = {
     "bloom": {},  # takes the padded path
 }
 ROWS = {"short": ((40, 40, 40), MemorySettings(120, 0)), "long": ((800, 800), MemorySettings(800, 3))}
+TILED = {"tiled": ((800, 800), MemorySettings(800, 5, tile_tokens=100))}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,7 @@ def request_of(config):
 
 
 def assert_planned_as_run(name, rows, method="lora", quant="none", precision="bf16", fit=None, **settings):
-    lengths, dials = ROWS[rows]
+    lengths, dials = (ROWS | TILED)[rows]
     config = ftnb.Config(
         method=method,
         model={"name": name, "quant": quant, "precision": precision},
@@ -99,6 +102,11 @@ def test_a_tree_needs_no_more_than_was_planned_for_its_micro_batch(family, recom
     assert 0.6 * planned < real_peak(setup, Hardware(), memory, unshared) < 1.1 * planned
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_the_plan_follows_tiles(family, name):
+    assert_planned_as_run(family[name], "tiled", precision="fp32")
+
+
 def test_the_plan_follows_the_padded_path(family):
     assert_planned_as_run(family["bloom"], "short")
 
@@ -120,13 +128,13 @@ def estimator():
     [
         (named_machine("p100"), ("4bit", "fp16", 1, "ddp")),
         (named_machine("t4"), ("4bit", "fp16", 1, "ddp")),
-        (named_machine("2xt4"), ("none", "fp16", 2, "fsdp")),
-        (Hardware(named_machine("2xt4").gpus, ram=12 * GIB), ("4bit", "fp16", 2, "ddp")),  # no room to load and shard
+        (named_machine("2xt4"), ("4bit", "fp16", 2, "ddp")),  # shards would fit, but wait for PCIe
+        (Hardware((Gpu("A100", (8, 0), 14 * GIB),) * 2, ram=12 * GIB), ("none", "bf16", 2, "fsdp")),
         (named_machine("a100"), ("none", "bf16", 1, "ddp")),
         (Hardware(ram=64 * GIB, cpu_bf16=True), ("none", "bf16", 1, "ddp")),
         (Hardware(ram=24 * GIB), ("4bit", "fp32", 1, "ddp")),
     ],
-    ids=["p100", "t4", "2xt4", "2xt4, small host", "a100", "large cpu", "small cpu"],
+    ids=["p100", "t4", "2xt4", "fast link, small host", "a100", "large cpu", "small cpu"],
 )
 def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, estimator, machine, expected):
     config, demand = ftnb.Config(model=eight_b), WorstCaseBatch((512,) * 8, 512, 512)
@@ -158,12 +166,12 @@ def test_real_shapes(shared, model, gpu, fits, quant, trained):
 def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_b, estimator, monkeypatch):
     traces, record = [], _trace._record
     monkeypatch.setattr(_trace, "_record", lambda *arguments: traces.append(1) or record(*arguments))
-    advice = ftnb.plan(model=eight_b, gpu="t4", data={"max_length": 32768}).advice
-    assert len(traces) <= 7 and advice[-1] == "a machine such as a100"
+    advice = ftnb.plan(model=eight_b, gpu="colab", data={"max_length": 57344}).advice
+    assert len(traces) <= 7 and advice[-1].endswith("as Kaggle's has")
     length, config, t4 = (
         int(advice[0].removeprefix("data.max_length=")),
         request_of(ftnb.Config(model=eight_b)),
-        named_machine("t4"),
+        named_machine("colab"),
     )
     assert search(config, estimator, t4, WorstCaseBatch((length,) * 8, length, length)).memory.fits
     assert spare(config, estimator, t4, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
@@ -182,13 +190,46 @@ def test_a_mixtures_experts_are_counted_as_they_are_held(tmp_path, quant, bytes_
 
 @pytest.mark.parametrize(
     ("model", "gpu", "tokens"),
-    [("gemma-3-4b", "t4", 2048), ("gpt-oss-20b", "t4", 1024), ("qwen3-30b-a3b", "2xt4", 2048)],
+    [
+        ("gemma-3-4b", "t4", 2048),
+        ("gpt-oss-20b", "t4", 1024),
+        ("qwen3-30b-a3b", "2xt4", 2048),
+        ("qwen3-14b", "colab", 16384),
+        ("qwq-32b", "kaggle", 2048),
+    ],
 )
 def test_todays_models_fit_free_cards(shared, model, gpu, tokens):
     assert ftnb.plan(model=shared / "shapes" / model, gpu=gpu, data={"max_length": tokens}).fits
 
 
-def test_a_host_too_small_to_load_a_sharded_model_is_warned_of(eight_b):
+def test_a_long_row_is_offloaded_and_its_platform_named(eight_b):
+    plan = ftnb.plan(model=eight_b, gpu="t4", data={"max_length": 57344})
+    assert plan.fits and plan.fit["offload_activations"] and plan.fit["tile_tokens"]
+    assert "Colab's 12 GiB is too little, and Kaggle's 27 GiB is enough" in repr(plan)
+    assert ftnb.Config(fit=plan.fit).fit.offload_activations == plan.fit["offload_activations"]
+
+
+@pytest.mark.parametrize("quant", ["none", "4bit"])
+def test_a_rank_never_holds_the_whole_model_while_it_loads(tmp_path, quant):
+    name = save_tiny(tmp_path, num_hidden_layers=24)
+    spec, cpu = (
+        spec_of(ftnb.Config(model={"name": name, "quant": quant, "precision": "bf16"}, lora={"r": 1})),
+        torch.device("cpu"),
+    )
+    held, own = [], OwnRows(1, 8, cpu)
+    for on_weight in (None, own.take):
+        model = load_model(spec, cpu, on_weight=on_weight)
+        held.append(
+            sum(
+                weight.untyped_storage().nbytes()
+                for weight in model.get_decoder().layers.parameters()
+                if not weight.requires_grad
+            )
+        )
+    assert held[1] < held[0] / 8
+
+
+def test_a_host_too_small_to_save_a_sharded_model_is_warned_of(eight_b):
     machine = Hardware(named_machine("8xh200").gpus, ram=32 * GIB)
     assert "host RAM" in chosen(eight_b, machine, method="full", fit={"strategy": "fsdp"})[-1]
 
@@ -212,7 +253,7 @@ def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b
     done = cli("plan", f"model={eight_b}", "model.quant=none", "train.steps=5000", "--gpu", "t4", "--json")
     plan = json.loads(done.stdout)
     assert (done.returncode, plan["fits"], plan["advice"][0]) == (0, False, "model.quant=4bit")
-    assert plan["weights_gib"] == pytest.approx(8.03e9 * 2 / GIB, rel=0.001)
+    assert plan["weights_gib"] == pytest.approx((8.03e9 - 128256 * 4096) * 2 / GIB, rel=0.001)  # but for the table
     assert plan["peak_gib"] == pytest.approx(sum(plan["memory_gib"].values()))
     assert plan["tokens"] == 5000 * 8 * 2048
     assert all(launches * 12 > hours for launches, hours in zip(plan["launches"], plan["hours"], strict=True))
@@ -252,7 +293,7 @@ def chosen(name, machine, **settings):
 def test_both_dials_set_by_hand_overrule_the_plan(eight_b):
     small = Hardware((Gpu("small", (8, 0), 6 * GIB),))
     choice, notices = chosen(eight_b, small, fit={"micro_tokens": 300, "recompute": "all"})
-    assert choice.fit == MemorySettings(300, 32) and "Trying anyway" in notices
+    assert (choice.fit.micro_tokens, choice.fit.recompute) == (300, 32) and "Trying anyway" in notices
 
 
 @pytest.mark.parametrize(("objective", "sequences", "length"), [("dpo", 2, 512), ("kto", 1, 512), ("grpo", 8, 768)])

@@ -10,12 +10,13 @@ from preferences import ROWS
 from rank_cases import run_case
 from rank_runs import Runs, finish
 from seeing import painted, save_seeing
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ftnb.run._folder import RunFolder
 
 STRATEGIES = ["ddp", "fsdp"]
 FULL = {"method": "full", "train.lr": 2e-4}
+LEAN = {"fit.offload_activations": True, "fit.tile_tokens": 7, "fit.offload_embeddings": True}
 LEARNING = {
     "lora": {},
     "qlora": {"model.quant": "4bit"},
@@ -24,6 +25,7 @@ LEARNING = {
     "plain": {"model.quant": "4bit", "fit.tuned": False, "lora.dora": True, "lora.r": 1},
     "padded": {"model.name": "bloom", "data.shuffle": False},
     "experts": FULL | {"model.name": "experts"},
+    "deep": {"model.name": "deep", "model.quant": "4bit", "lora.dora": True} | LEAN,
     "scratch": FULL | {"method": "scratch", "model.name": "wersa"},
 }
 ROUNDING = {
@@ -35,7 +37,7 @@ ROUNDING = {
 SAMPLING = {"rewards": "preferences:letters", "generations": 4, "max_new_tokens": 6}
 OBJECTIVES = {
     "dpo": ("dpo", {}),
-    "dpo-full": ("dpo", FULL | {"fit.micro_tokens": 4096}),
+    "dpo-full": ("dpo", FULL | {"model.name": "deep", "fit.micro_tokens": 4096} | LEAN),
     "kto": ("kto", {"model.quant": "4bit"}),
     "grpo": ("grpo", {"preference": SAMPLING}),
     "grpo-kl": ("grpo", FULL | {"preference": SAMPLING | {"beta": 0.1}}),
@@ -159,11 +161,12 @@ def test_a_forward_overflow_on_one_rank_moves_both_to_fp32(runs):
 
 
 @pytest.mark.parametrize("name", ["lora", "qlora", "full", "qlora-bf16"])
-def test_a_sharded_rank_holds_half(runs, name):
-    alone = runs.seen(f"{name}-one", 0)
-    for rank in (0, 1):
-        for key in ("weight_bytes", "state_bytes"):
-            assert runs.seen(f"{name}-fsdp", rank)[key] == pytest.approx(alone[key] / 2, rel=0.01)
+def test_a_sharded_rank_holds_half_of_all_but_a_frozen_embedding_and_head(runs, name, tiny):
+    alone, config = runs.seen(f"{name}-one", 0), AutoConfig.from_pretrained(tiny)
+    frozen = 0 if name == "full" else (2 * config.vocab_size + 1) * config.hidden_size * (2 if "bf16" in name else 4)
+    for seen in (runs.seen(f"{name}-fsdp", rank) for rank in (0, 1)):
+        assert seen["weight_bytes"] == pytest.approx((alone["weight_bytes"] + frozen) / 2, rel=0.01)
+        assert seen["state_bytes"] == pytest.approx(alone["state_bytes"] / 2, rel=0.01)
 
 
 @pytest.mark.parametrize("how", [*STRATEGIES, "resumed"])

@@ -23,6 +23,7 @@ from ftnb.hardware._machine import Hardware
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
 from ftnb.scoring._log_probs import LogProbModel
+from ftnb.scoring._memory_settings import MemorySettings
 from ftnb.training._optimizer import LossScale
 from ftnb.training._step import TrainStep
 
@@ -174,9 +175,9 @@ def failing_when(monkeypatch, condition, where="forward", error=None):
     def fail(*_):
         raise error or torch.OutOfMemoryError("CUDA out of memory")
 
-    def patched(model, batch, weights=None, temperature=1, recompute=0):
-        scores, is_real = forward(model, batch, weights, temperature, recompute), not torch._guards.detect_fake_mode()
-        if model.training and is_real and condition(model, batch.inputs["input_ids"].numel(), recompute):
+    def patched(model, batch, weights=None, temperature=1, memory=MemorySettings(1, 0)):  # noqa: B008
+        scores, is_real = forward(model, batch, weights, temperature, memory), not torch._guards.detect_fake_mode()
+        if model.training and is_real and condition(model, batch.inputs["input_ids"].numel(), memory.recompute):
             if where == "forward":
                 fail()
             # Some gradients are in place by the time that this one is reached.

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['RunSettings', 'FitSettings']
 
-# %% ../../nbs/config/03_running.ipynb #49b99669
+# %% ../../nbs/config/03_running.ipynb #5ee13ee0
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from ._values import AutoOrCount, Count, Duration, Interval, Limit, Location, Section, seconds
 
@@ -65,21 +65,30 @@ class RunSettings(Section):
     entity: str | None = Field(None, description="The Weights & Biases user or team.")
     name: str | None = Field(None, description="The run's name in Weights & Biases. By default it makes one up.")
 
-# %% ../../nbs/config/03_running.ipynb #2164ab6e
+# %% ../../nbs/config/03_running.ipynb #3d938c42
 def _layers(value: object) -> object:
-    if isinstance(value, bool):
-        return "all" if value else 0
+    if str(value).lower() in ("true", "false"):
+        return "all" if str(value).lower() == "true" else 0
     if value not in ("auto", "all", "none") and not str(value).isdigit():
         raise ValueError("Use auto, all, or a count of layers from 0 up.")
     return 0 if value == "none" else value
 
-# %% ../../nbs/config/03_running.ipynb #6d22ca97
+# %% ../../nbs/config/03_running.ipynb #a49e4e8c
 class FitSettings(Section):
     "How the run fits on this machine."
 
     micro_tokens: AutoOrCount = Field("auto", description="Tokens that go through the model at once on one device.")
     recompute: Annotated[Literal["auto", "all"] | int, BeforeValidator(_layers)] = Field(
         "auto", description="How many layers to recompute in the backward pass: a count, all or auto."
+    )
+    tile_tokens: Literal["auto"] | NonNegativeInt = Field(
+        "auto", description="Tokens that go through an MLP or a norm at once, to fit a long row. 0 is all of them."
+    )
+    offload_activations: Annotated[Literal["auto", "all"] | int, BeforeValidator(_layers)] = Field(
+        "auto", description="How many recomputed layers keep their inputs in host memory: a count, true, false or auto."
+    )
+    offload_embeddings: Literal["auto"] | bool = Field(
+        "auto", description="Keep a frozen embedding table in host memory, unless the head shares it."
     )
     share_prefix: bool = Field(
         True, description="Compute each beginning that a micro-batch's sequences share only once."

@@ -12,14 +12,15 @@ from typing import Any
 
 from ._config import Config
 
-# %% ../../nbs/config/11_shared.ipynb #9482223e
+# %% ../../nbs/config/11_shared.ipynb #b694915c
 _SHARED = {
     "model": "quant precision train_vision",
     "data": "max_length train_on image_size",
     "lora": "r alpha dropout targets dora rslora bias",
     "train": "epochs steps batch_size lr schedule warmup max_warmup optimizer weight_decay max_grad_norm seed",
     "preference": "beta loss good_weight bad_weight reward_weights generations max_new_tokens temperature",
-    "fit": "micro_tokens recompute share_prefix tuned devices strategy cpu_offload",
+    "fit": "micro_tokens recompute tile_tokens offload_activations offload_embeddings share_prefix tuned devices "
+    "strategy cpu_offload",
 }
 
 # %% ../../nbs/config/11_shared.ipynb #d21b423b

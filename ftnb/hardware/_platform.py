@@ -67,10 +67,11 @@ def time_limit(run: RunSettings, hardware: Hardware, session_age: float | None =
         return max(seconds("11h30m") - (session_age if session_age < seconds("12h") else 0), 1)
     return None if run.time_limit in (None, "none") else seconds(str(run.time_limit))
 
-# %% ../../nbs/hardware/01_platform.ipynb #5768bed8
+# %% ../../nbs/hardware/01_platform.ipynb #93175163
 def _defaults(environment: Mapping[str, str], hub_imported: bool) -> dict[str, str]:
     platform, defaults = platform_of(environment), {}
-    if platform != "other" and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
+    is_linux = sys.platform == "linux" and "WSL_DISTRO_NAME" not in environment  # no other driver maps memory so
+    if is_linux and "PYTORCH_CUDA_ALLOC_CONF" not in environment:
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if platform == "kaggle":
         defaults["FTNB_CACHE"] = "/tmp/ftnb"
@@ -97,12 +98,14 @@ def _secret(platform: Platform, name: str) -> str | None:
         return None
     return value.strip() if isinstance(value, str) else None
 
-# %% ../../nbs/hardware/01_platform.ipynb #917b609f
+# %% ../../nbs/hardware/01_platform.ipynb #4469531e
 def prepare_environment() -> None:
-    "Sets the caches, and on Kaggle and Colab the allocator and the secrets. Call it before torch computes."
+    "Sets the caches and the allocator, and on Kaggle and Colab the secrets. Call it before torch computes."
     for cache, capacity in _KERNEL_CACHES.items():
         os.environ.setdefault(cache, capacity)
-    os.environ.update(_defaults(os.environ, "huggingface_hub.constants" in sys.modules))
+    os.environ.update(defaults := _defaults(os.environ, "huggingface_hub.constants" in sys.modules))
+    if "PYTORCH_ALLOC_CONF" in defaults and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch._C._accelerator_setAllocatorSettings(defaults["PYTORCH_ALLOC_CONF"])  # it has read its environment
     if (platform := platform_of(os.environ)) != "other" and "RANK" not in os.environ:
         for name in ("HF_TOKEN", "WANDB_API_KEY"):
             if name not in os.environ and (value := _secret(platform, name)):

@@ -90,7 +90,7 @@ def _plain_arguments(job: Job, given: Mapping[str, Any]) -> tuple[dict[str, Any]
     named = job.config.replace(run={"name": given.get("run_name", run.name)})
     return own | dict(given), _IntervalsAndWandb(intervals, named) if to_wandb else _Intervals(intervals)
 
-# %% ../../nbs/integrations/03_trl_trainer.ipynb #27c3d045
+# %% ../../nbs/integrations/03_trl_trainer.ipynb #f6398904
 def _require_plain(config: Config) -> None:
     usable = {"output", "save_every", "eval_every", "log_every", "keep", "trackers", "name"}
     for key, value in config.run.model_dump(exclude_defaults=True, exclude=usable).items():
@@ -102,6 +102,9 @@ def _require_plain(config: Config) -> None:
         raise InputError("train.budget needs ftnb's own loop. Remove it, or use ftnb.train.")
     if config.fit.strategy == "fsdp" or config.fit.cpu_offload or config.fit.recompute not in ("auto", "all", 0):
         raise InputError("trl_trainer takes no FSDP, and no count in fit.recompute. Remove it, or use ftnb.train.")
+    for key in ("tile_tokens", "offload_activations", "offload_embeddings"):
+        if getattr(config.fit, key) not in ("auto", 0):
+            raise InputError(f"fit.{key} needs ftnb's own loop. Remove it, or use ftnb.train.")
     lora = config.lora
     if config.objective != "sft" and (config.method != "lora" or lora.bias != "none" or "lm_head" in lora.targets):
         raise InputError(

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['random_examples', 'gradient_error', 'error_against_cpu', 'attention_kernels', 'real_peak']
 
-# %% ../../nbs/launch/13_measurements.ipynb #023a43b0
+# %% ../../nbs/launch/13_measurements.ipynb #7f0f24e7
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from ..config._learning import TrainSettings
 from ..config._preference import PreferenceSettings
 from ..data._encode import Encoding
 from ..data._groups import Example, Group
+from ..distributed._context import SINGLE_PROCESS, DistributedContext
 from ..hardware._machine import Hardware
 from ..models._load import Model, load_model
 from ..models._spec import ModelSpec
@@ -48,25 +49,25 @@ def _loaded(spec: ModelSpec, hardware: Hardware) -> Model:
             torch.nn.init.normal_(parameter, std=0.02)
     return model
 
-# %% ../../nbs/launch/13_measurements.ipynb #aef2e23c
+# %% ../../nbs/launch/13_measurements.ipynb #3931c637
 def _gradient(model: Model, dtype: torch.dtype, kernels: KernelConfig, memory: MemorySettings) -> Tensor:
     model.zero_grad()
     sequences = random_examples([150, 70, 45, 36], prefix=30)
     with closing(LogProbModel(model, dtype, kernels).train()) as tuned, torch.enable_grad():
+        if memory.offload_embeddings:
+            tuned.offload_embeddings()
         for part in tuned.split([[one] for one in sequences], memory):
             batch = tuned.batch([sequences[at] for at in part], memory.share_prefix)
-            tuned(batch, recompute=memory.recompute).log_probs.sum().backward()
+            tuned(batch, memory=memory).log_probs.sum().backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
-# %% ../../nbs/launch/13_measurements.ipynb #2a239b87
+# %% ../../nbs/launch/13_measurements.ipynb #767f1adc
 def gradient_error(spec: ModelSpec, hardware: Hardware) -> float:
     "How far the tuned gradient is from the plain one, as a share of its size."
     model, dtype = _loaded(spec, hardware), spec.dtype
     plain = _gradient(model, dtype, PLAIN, MemorySettings(1, 0))
-    tuned = [
-        _gradient(model, dtype, best_kernels(hardware, dtype), MemorySettings(512, 1, shared))
-        for shared in (True, False)
-    ]
+    fits = [MemorySettings(512, 1), MemorySettings(512, 2, False, 128, 2, offload_embeddings=True)]
+    tuned = [_gradient(model, dtype, best_kernels(hardware, dtype), memory) for memory in fits]
     return float((torch.stack(tuned) - plain).norm(dim=1).max() / plain.norm())
 
 # %% ../../nbs/launch/13_measurements.ipynb #06c1f6bc
@@ -110,19 +111,26 @@ def _held(train_step: TrainStep) -> list[Tensor]:
     values = [value for kept in (*map(vars, owners), *train_step.optimizer.state.values()) for value in kept.values()]
     return [*tensors_of(train_step.policy.model), *filter(torch.is_tensor, values)]
 
-# %% ../../nbs/launch/13_measurements.ipynb #71a2807f
-def real_peak(setup: Setup, hardware: Hardware, memory: MemorySettings, examples: Sequence[Example]) -> int:
-    "The most bytes that tensors hold in a real step on `examples`."
-    _, policy = load_policy(setup, WeightSource(), memory, hardware, examples[0], print)
+# %% ../../nbs/launch/13_measurements.ipynb #f677f5da
+def real_peak(
+    setup: Setup,
+    hardware: Hardware,
+    memory: MemorySettings,
+    examples: Sequence[Example],
+    context: DistributedContext = SINGLE_PROCESS,
+) -> int:
+    "The most bytes that tensors hold in a real step on `examples`. On a GPU, the allocator's peaks are that step's."
+    others = torch.cuda.memory_allocated() if hardware.gpus else 0
+    _, policy = load_policy(setup, WeightSource(), memory, hardware, examples[0], print, context)
     objective = Supervised(PreferenceSettings(), cast(Encoding, None), [], 0)
     train_step = TrainStep(policy, objective, TrainSettings.model_validate({"optimizer": setup.optimizer}))
     groups = [Group([example]) for example in examples]
-    train_step(groups[:1], StepState(), 1e-5)
+    train_step([Group(random_examples([8]))] * context.size, StepState(), 1e-5)  # which makes the optimiser's state
     free_memory()
-    tracker = MemoryTracker(_held(train_step))
     if hardware.gpus:
         torch.cuda.reset_peak_memory_stats()
-    others = torch.cuda.memory_allocated() - tracker.live if hardware.gpus else 0
-    with nullcontext() if hardware.gpus else tracker:
         train_step(groups, StepState(1), 1e-5)
-    return torch.cuda.max_memory_allocated() - others if hardware.gpus else tracker.peak
+        return torch.cuda.max_memory_allocated() - others
+    with MemoryTracker(_held(train_step)) as tracker:
+        train_step(groups, StepState(1), 1e-5)
+    return int(tracker.peak)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_plan']
 
-# %% ../../nbs/launch/10_plan.ipynb #ca5ebe5b
+# %% ../../nbs/launch/10_plan.ipynb #a896a740
 import math
 from collections import Counter
 from dataclasses import asdict, replace
@@ -17,7 +17,7 @@ from ..config._config import Config, with_defaults
 from ..evaluation._held_out import config_data
 from ..hardware._faults import int8_fault
 from ..hardware._machine import GIB, Hardware, choose_precision, detect
-from ..hardware._named import named_machine
+from ..hardware._named import FREE_PLATFORMS, named_machine
 from ._defaults import with_rate_and_length
 from ._job import checked_model
 from ._length import TooLongHere, fitted_data, plan_request, steps_over, with_towers
@@ -26,11 +26,12 @@ from ..models._spec import ModelSpec, meta_model
 from ..models.families._known import decoder_layers
 from ..objectives._registry import OBJECTIVES
 from ..planner._choose import cautions, planned, verdict
-from ..planner._costs import Work, hours, sizes, work_of
+from ..planner._costs import hours, sizes, work_of
 from ..planner._memory import Memory, capacity
+from ..planner._speed import Work
 from ..planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 
-# %% ../../nbs/launch/10_plan.ipynb #43391cd9
+# %% ../../nbs/launch/10_plan.ipynb #6917b969
 def _workload(
     config: Config, asked: Config, model: ModelSpec, hardware: Hardware, notes: list[str]
 ) -> tuple[ModelSpec, WorstCaseBatch, Work, int | None]:
@@ -44,7 +45,14 @@ def _workload(
         return (
             model,
             worst,
-            Work(tokens, tokens, worst.longest, workload.forward_passes, (steps or 1) * workload.sampled_tokens),
+            Work(
+                tokens,
+                tokens,
+                worst.longest,
+                workload.forward_passes,
+                (steps or 1) * workload.sampled_tokens,
+                steps=steps or 1,
+            ),
             steps,
         )
     try:
@@ -82,6 +90,20 @@ def _machine(hardware: Hardware) -> str:
     counts = Counter(gpu.name for gpu in hardware.gpus)
     return " and ".join(f"{count} × {name}" for name, count in counts.items()) or "this machine's CPU"
 
+# %% ../../nbs/launch/10_plan.ipynb #585047e9
+def _hosts(needed: int, devices: int) -> str:
+    places = {name.title(): named_machine(name) for name in FREE_PLATFORMS}
+    sizes = [
+        f"{name}'s {host.ram // GIB} GiB is {'enough' if needed <= host.ram else 'too little'}"
+        for name, host in places.items()
+        if devices <= len(host.gpus)
+    ]
+    return (
+        f"With what it offloads, this run needs {needed / GIB:.1f} GiB of host RAM"
+        + f": {', and '.join(sizes)}" * bool(sizes)
+        + "."
+    )
+
 # %% ../../nbs/launch/10_plan.ipynb #c664eac3
 def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if (finding := int8_fault(hardware, config.model.quant)) and finding.status == "fault":
@@ -91,7 +113,7 @@ def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if config.fit.devices != "auto" and 0 < len(hardware.gpus) < config.fit.devices:
         notes.append(f"fit.devices={config.fit.devices} is more GPUs than this machine has: it takes several like it.")
 
-# %% ../../nbs/launch/10_plan.ipynb #3f425c95
+# %% ../../nbs/launch/10_plan.ipynb #d48aa0ee
 def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     "The plan of `config` on this machine, or on the one that `gpu` names."
     asked = config
@@ -107,6 +129,8 @@ def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     on_disk = any(file.suffix in (".safetensors", ".bin") for file in Path(name).expanduser().glob("*"))
     costs = sizes(shapes, choice, hardware, config.run) | ({"download": 0} if on_disk else {})
     notes += cautions(shapes, choice, hardware)
+    if gpu is not None and memory and memory.offloaded and memory.fits:
+        notes.append(_hosts(costs["host_ram"], setup.devices))
     cost_fields: dict[str, Any] = {f"{name}_gib": size / GIB for name, size in costs.items()}
     return Plan(
         verdict=verdict(memory, hardware) if memory else "Whether it fits is not known.",

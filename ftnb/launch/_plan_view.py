@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan']
 
-# %% ../../nbs/launch/11_plan_view.ipynb #b8c70658
+# %% ../../nbs/launch/11_plan_view.ipynb #dc5e54c8
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -13,6 +13,7 @@ from typing import Any
 
 from .._display import Lines, Table, View, ViewBlock, box
 from ..run._checkpoints import size_text
+from ..scoring._memory_settings import MemorySettings
 
 # %% ../../nbs/launch/11_plan_view.ipynb #d5523232
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -79,7 +80,7 @@ def _time(plan: Plan) -> str:
         return f"{_between(low, high)} hours, which is {launches}"
     return f"{_between(*plan.tokens_per_second)} tokens a second" if plan.tokens_per_second else "unknown"
 
-# %% ../../nbs/launch/11_plan_view.ipynb #3edc05ab
+# %% ../../nbs/launch/11_plan_view.ipynb #6f1b9bba
 def _rows(plan: Plan) -> dict[str, str]:
     fit = plan.fit
     spread = {"ddp": "a copy on each", "fsdp": "sharded"}[fit["strategy"]]
@@ -88,6 +89,7 @@ def _rows(plan: Plan) -> dict[str, str]:
         "Model": f"{plan.parameters:,} parameters, {plan.trainable_parameters:,} trained",
         "Numbers": f"{weights}, computed in {plan.precision}",
         "Fit": f"{fit['micro_tokens']:,} tokens at a time, {fit['recompute']} of {plan.layers} layers recomputed",
+        "Also": ", ".join(MemorySettings(**{key: fit[key] for key in fit.keys() - {"devices", "strategy"}}).extras()),
         "Devices": (fit["devices"] > 1 or fit["strategy"] == "fsdp")
         and f"{fit['devices']}, {spread} ({fit['strategy']})",
         "Length": plan.steps and f"{plan.steps:,} step{'s' * (plan.steps > 1)}, {plan.tokens:,} tokens",

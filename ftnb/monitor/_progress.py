@@ -19,7 +19,7 @@ from ._throughput import Throughput, number, scores, step_text
 from ..run._events import LogEntry
 from ..run._pause import IntervalTimer
 
-# %% ../../nbs/monitor/04_progress.ipynb #d9f5a362
+# %% ../../nbs/monitor/04_progress.ipynb #7d60b595
 def _opening(start: LogEntry) -> list[str]:
     step, steps, examples = (number(start, key) for key in ("step", "steps", "examples"))
     what = f"Training {start.get('model') or 'the model'}"
@@ -30,7 +30,8 @@ def _opening(start: LogEntry) -> list[str]:
     if trainable and every:
         lines.append(f"{trainable:,.0f} of {every:,.0f} parameters are trained ({trainable / every:.2%}).")
     keys = ("precision", "quant", "path", "micro_tokens", "recompute", "devices")
-    if how := [f"{key} {start[key]}" for key in keys if start.get(key) is not None]:
+    extras = [key for key in ("tile_tokens", "offload_activations", "offload_embeddings") if start.get(key)]
+    if how := [f"{key} {start[key]}" for key in (*keys, *extras) if start.get(key) is not None]:
         lines.append(f"With {', '.join(how)}.")
     if start.get("first_rows"):
         lines.append(f"First rows: {', '.join(map(str, start['first_rows']))}.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['longest_that_fits', 'advice']
 
-# %% ../../nbs/planner/06_advice.ipynb #e80c7c6d
+# %% ../../nbs/planner/06_advice.ipynb #1905fc72
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial, reduce
@@ -14,8 +14,8 @@ from typing import Any
 
 from .._errors import InputError
 from ..config._learning import LoraSettings
-from ..hardware._machine import Hardware
-from ..hardware._named import named_machine
+from ..hardware._machine import GIB, Hardware
+from ..hardware._named import FREE_PLATFORMS, named_machine
 from ._memory import Estimator
 from ._search import PlanRequest, spare
 from ._worst_case import WorstCaseBatch
@@ -23,16 +23,17 @@ from ._worst_case import WorstCaseBatch
 # %% ../../nbs/planner/06_advice.ipynb #97c4dd80
 _GRAIN = 128
 
-# %% ../../nbs/planner/06_advice.ipynb #acad0b2e
+# %% ../../nbs/planner/06_advice.ipynb #a3fd9ba1
 def _largest_within(left: Callable[[int], int], too_long: int) -> int | None:
     "The largest multiple of 128 below `too_long` that has zero or more bytes `left`."
     low, high = 0, too_long
     if left(low) < 0:
         return None
+    earlier, latest = low, high  # the line through the last two tries, since memory bends where the host is full
     while high - low > _GRAIN:
-        guess = low + (high - low) * left(low) // (left(low) - left(high))
-        guess = max(guess // _GRAIN * _GRAIN, low + _GRAIN)
-        low, high = (guess, high) if left(guess) >= 0 else (low, guess)
+        guess = latest + (earlier - latest) * left(latest) // (left(latest) - left(earlier) or 1)
+        earlier, latest = latest, max(min(guess, high - 1) // _GRAIN * _GRAIN, low + _GRAIN)
+        low, high = (latest, high) if left(latest) >= 0 else (low, latest)
     return low or None
 
 # %% ../../nbs/planner/06_advice.ipynb #b13aae85
@@ -45,7 +46,7 @@ def longest_that_fits(
 # %% ../../nbs/planner/06_advice.ipynb #6ca4cfb9
 _Change = Callable[[PlanRequest], PlanRequest]
 
-# %% ../../nbs/planner/06_advice.ipynb #48308c64
+# %% ../../nbs/planner/06_advice.ipynb #745955e6
 def _changes(request: PlanRequest, hardware: Hardware) -> dict[str, _Change]:
     "What each change does, by the text to paste."
 
@@ -56,8 +57,14 @@ def _changes(request: PlanRequest, hardware: Hardware) -> dict[str, _Change]:
         return lambda own: replace(own, model=replace(own.model, lora=settings), **others)
 
     asked, spec = request.fit.model_dump(), request.model
-    keys = ["micro_tokens", "recompute", *["devices", "strategy"] * (len(hardware.gpus) > 1)]
-    changes = {f"fit.{key}=auto": fit(**{key: "auto"}) for key in keys if asked[key] not in ("auto", "all")}
+    keys = [
+        "micro_tokens",
+        "recompute",
+        "tile_tokens",
+        *["offload_activations", "offload_embeddings"] * bool(hardware.gpus),
+    ]
+    keys += ["devices", "strategy"] * (len(hardware.gpus) > 1)
+    changes = {f"fit.{key}=auto": fit(**{key: "auto"}) for key in keys if asked[key] != "auto"}
     if not request.fit.tuned:
         changes["fit.tuned=true"] = fit(tuned=True)
     if request.precision == "fp32":
@@ -75,7 +82,7 @@ def _changes(request: PlanRequest, hardware: Hardware) -> dict[str, _Change]:
 # %% ../../nbs/planner/06_advice.ipynb #a9395663
 _BY_SIZE = ("t4", "l4", "2xt4", "a100", "h100", "h200", "2xh200", "4xh200", "8xh200")
 
-# %% ../../nbs/planner/06_advice.ipynb #9195e3cb
+# %% ../../nbs/planner/06_advice.ipynb #bcd9fe18
 def advice(request: PlanRequest, estimator: Estimator, hardware: Hardware, worst: WorstCaseBatch) -> list[str]:
     "Changes to `request`, which doesn't fit, each of which is enough alone."
 
@@ -91,7 +98,9 @@ def advice(request: PlanRequest, estimator: Estimator, hardware: Hardware, worst
             break
     if length := longest_that_fits(request, estimator, hardware, worst):
         found.append(f"data.max_length={length}")
-    here = sum(gpu.memory for gpu in hardware.gpus)
+    here, kaggle = sum(gpu.memory for gpu in hardware.gpus), FREE_PLATFORMS["kaggle"][1]
+    if hardware.gpus and hardware.ram < kaggle and enough((), replace(hardware, ram=kaggle)):
+        return [*found, f"a host with {kaggle // GIB} GiB of memory to offload to, as Kaggle's has"]
     for name in _BY_SIZE:
         machine = named_machine(name)
         if sum(gpu.memory for gpu in machine.gpus) > 1.05 * here and enough((), machine):

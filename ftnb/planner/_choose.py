@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #bb6db42b
+# %% ../../nbs/planner/07_choose.ipynb #6b172f92
 import logging
 import warnings
 from collections.abc import Iterator
@@ -25,9 +25,8 @@ from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
 from ._memory import Estimator, Memory, capacity, with_pictures
-from ._search import Choice, PlanRequest, candidates, extremes, search, spare
+from ._search import Choice, PlanRequest, budgets, candidates, roomiest, search, spare
 from ._worst_case import WorstCaseBatch
-from ..scoring._memory_settings import MemorySettings
 from ..training._setup import Setup
 
 # %% ../../nbs/planner/07_choose.ipynb #93a36d31
@@ -37,7 +36,7 @@ def _trained_parameters(spec: ModelSpec) -> int:
         model = add_adapters(bare, spec.lora) if spec.lora else bare
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-# %% ../../nbs/planner/07_choose.ipynb #39c8fe6c
+# %% ../../nbs/planner/07_choose.ipynb #b32d1a8b
 def _cautious(request: PlanRequest, hardware: Hardware) -> Choice:
     shapes, setups, asked = meta_model(request.model), candidates(request, hardware), request.fit
 
@@ -46,8 +45,8 @@ def _cautious(request: PlanRequest, hardware: Hardware) -> Choice:
         return size / (setup.devices if setup.sharded else 1) < capacity(hardware, setup.devices) / 2
 
     layers, tokens = len(decoder_layers(shapes)), 2048 if asked.micro_tokens == "auto" else asked.micro_tokens
-    fit = MemorySettings(
-        tokens, layers if isinstance(asked.recompute, str) else min(asked.recompute, layers), asked.share_prefix
+    fit = roomiest(
+        asked.model_copy(update={"recompute": "all"}) if asked.recompute == "auto" else asked, tokens, layers
     )
     return Choice(next(filter(roomy, setups), setups[-1]), fit, _trained_parameters(request.model))
 
@@ -60,10 +59,10 @@ def generous_bound(lora: LoraSettings | None, shapes: PreTrainedModel, tokens: i
     weights = (8 if lora and not dora else 32) * int(shapes.num_parameters()) + 32 * widths * rank
     return weights + 16 * tokens * (widths * (1 + dora) + heads * longest)
 
-# %% ../../nbs/planner/07_choose.ipynb #7f885f66
+# %% ../../nbs/planner/07_choose.ipynb #e3485118
 def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> Choice | None:
     shapes, best = meta_model(request.model), candidates(request, hardware)[0]
-    fit, _ = extremes(request.fit, bool(hardware.gpus), worst, len(decoder_layers(shapes)))
+    fit = roomiest(request.fit, budgets(request.fit, bool(hardware.gpus), worst)[0][0], len(decoder_layers(shapes)))
     tokens = min(max(fit.micro_tokens, worst.longest), len(worst.step) * worst.longest)
     beside = GIB + 2 * with_pictures(0, request.model, tokens)
     if (
@@ -116,13 +115,16 @@ def length_limit(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch
             return longest_that_fits(request, estimator, hardware, worst)
     return None
 
-# %% ../../nbs/planner/07_choose.ipynb #d621ceae
+# %% ../../nbs/planner/07_choose.ipynb #09bc702f
 def verdict(memory: Memory, hardware: Hardware) -> str:
     "Whether it fits, in one sentence."
     place = f"{'each' if memory.devices > 1 else 'the'} {hardware.gpus[0].name}" if hardware.gpus else "memory"
     needed, room = f"{memory.needed / GIB:.1f}", f"{memory.capacity / GIB:.1f} GiB"
     if memory.fits:
         return f"It fits: {needed} of {room} {'on' if hardware.gpus else 'of'} {place}."
+    if memory.offloaded > memory.host_room:
+        needed, room = (f"{size * memory.devices / GIB:.1f} GiB" for size in (memory.offloaded, memory.host_room))
+        return f"It doesn't fit: it offloads {needed}, and the host has room for {room}."
     has = f"{place} has" if hardware.gpus else "each process has" if memory.devices > 1 else "this machine has"
     return f"It doesn't fit: it needs {needed} GiB, and {has} {room}."
 
@@ -146,7 +148,7 @@ def cautions(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> Ite
             f"on a machine with {hardware.ram / GIB:.0f} GiB."
         )
 
-# %% ../../nbs/planner/07_choose.ipynb #36bab4ac
+# %% ../../nbs/planner/07_choose.ipynb #802d6641
 def choose(
     request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch, notify: Notify, settled: bool = False
 ) -> Choice:
@@ -163,7 +165,9 @@ def choose(
             )
         notify(f"{problem} Trying anyway, since fit.micro_tokens and fit.recompute are both set.")
     if request.quant == "auto" and choice.setup.model.quant == "4bit":
-        notify("The frozen weights are held in 4 bits (NF4), to fit in memory.")
+        copied = choice.setup.devices > 1 and not choice.setup.sharded
+        why = "so that each device has a copy of its own" if copied else "to fit in memory"
+        notify(f"The frozen weights are held in 4 bits (NF4), {why}.")
     if choice.setup.optimizer != request.optimizer:
         notify(f"{request.optimizer} can't work on shards, so adamw takes its place, with its state sharded.")
     for caution in cautions(meta_model(request.model), choice, hardware):

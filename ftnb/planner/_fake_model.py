@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FakeModel', 'tensors_of']
 
-# %% ../../nbs/planner/01_fake_model.ipynb #1b8607fd
+# %% ../../nbs/planner/01_fake_model.ipynb #7da9d74f
 import copy
 import re
 from collections import Counter
@@ -22,6 +22,7 @@ from torch._subclasses import FakeTensorMode
 from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
+from ..kernels._offload import frozen_tables
 from ..models._experts import hold_packed
 from ..models._load import made_trainable, quantisation
 from ..models._spec import ModelSpec, meta_model, tower_bytes
@@ -88,7 +89,7 @@ def _make_fake(model: nn.Module) -> None:
                 for index, scales in enumerate(_fake_scales(module, old)):
                     module.register_buffer(f"scales_{index}", scales)  # so that they are counted
 
-# %% ../../nbs/planner/01_fake_model.ipynb #899f5be1
+# %% ../../nbs/planner/01_fake_model.ipynb #d28095ec
 class FakeModel:
     "The model of `spec`. Use it inside `mode`."
 
@@ -129,6 +130,7 @@ class FakeModel:
             _make_fake(self.model)
         counts = Counter(self.representatives)
         self._copies = {id(t): counts[index] for index, layer in enumerate(self.layers) for t in tensors_of(layer)}
+        self.table_bytes = sum(table.weight.nbytes for table in frozen_tables(bare))
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.trained_parameters = sum(p.numel() * self._copies.get(id(p), 1) for p in self.trained)
 

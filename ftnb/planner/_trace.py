@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_pass', 'Tracer']
 
-# %% ../../nbs/planner/03_trace.ipynb #97bfca82
+# %% ../../nbs/planner/03_trace.ipynb #ce22048b
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -21,15 +21,16 @@ from torch.utils._pytree import tree_map_only
 from transformers.integrations import moe
 
 from ..data._groups import IGNORE, Example
-from ..kernels import _experts, _head
+from ..kernels import _experts, _head, _tiles
 from ..kernels._layers import patch_forward
+from ..kernels._tiles import tile_rows
 from ._fake_model import FakeModel, tensors_of
 from ._memory_tracker import MemoryTracker
 from ._worst_case import WorstCaseBatch
 from ..scoring._log_probs import PLAIN, KernelConfig, LogProbModel
 from ..scoring._memory_settings import MemorySettings
 
-# %% ../../nbs/planner/03_trace.ipynb #ae7cba1b
+# %% ../../nbs/planner/03_trace.ipynb #b0fdd3f9
 @dataclass
 class _Span:
     "Bytes by label, relative to the span's start."
@@ -37,14 +38,15 @@ class _Span:
     left: dict[str, int]
     highest: dict[str, int]
     cached: int = 0  # of `left`: autocast's copies of trained weights, which go when the forward pass ends
+    given: int = 0  # the size of its layer's input
 
-# %% ../../nbs/planner/03_trace.ipynb #52027436
+# %% ../../nbs/planner/03_trace.ipynb #25de4bba
 class _Recorder(MemoryTracker):
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__(existing)
         self.label = "activations"
         self.spans: dict[tuple[str, int], _Span] = {}
-        self._open, self._start = ("forward", 0), self.by_label.copy()
+        self._open, self._start, self.given = ("forward", 0), self.by_label.copy(), 0
 
     def begin(self, direction: str, layer: int) -> None:
         "Ends the open span, and opens another."
@@ -54,7 +56,7 @@ class _Recorder(MemoryTracker):
         )
         before = self.live
         torch.clear_autocast_cache()
-        self.spans[self._open] = _Span(left, highest, before - self.live)
+        self.spans[self._open] = _Span(left, highest, before - self.live, self.given)
         self._open, self._start = (direction, layer), self.by_label.copy()
         self.reset_peak()
 
@@ -69,7 +71,7 @@ class _Recorder(MemoryTracker):
             return product
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-# %% ../../nbs/planner/03_trace.ipynb #3017b225
+# %% ../../nbs/planner/03_trace.ipynb #28b79a2b
 @dataclass
 class _Edges:
     fake: FakeModel
@@ -82,6 +84,7 @@ class _Edges:
         self._passed_on.clear()
         if index:
             self.recorder.begin("forward", index)
+        self.recorder.given = args[0].nbytes if args else 0
         output = forward(*args, **kwargs)
         hidden = output if isinstance(output, Tensor) else output[0]
         if hidden.requires_grad:
@@ -116,8 +119,8 @@ def _repeating(chunk: Callable[..., Any]) -> Callable[..., Any]:
 
     return repeat
 
-# %% ../../nbs/planner/03_trace.ipynb #208eb171
-def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, recompute: int) -> None:
+# %% ../../nbs/planner/03_trace.ipynb #bc38185e
+def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, memory: MemorySettings) -> None:
     "Takes sequences of these `lengths` forward and backward, as one micro-batch."
     sequences = []
     for ids in (np.ones(length, np.int64) for length in lengths):
@@ -126,16 +129,17 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
         )
     batch = model.batch(sequences, share_prefix=False)
     weights = torch.ones_like(batch.targets, dtype=torch.float32)
-    scores = model(batch, weights, recompute=recompute)
+    scores = model(batch, weights, memory=memory)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #2f0257f2
+# %% ../../nbs/planner/03_trace.ipynb #b86635f9
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
     lengths: tuple[int, ...],
     trained_share: float,
     recompute: bool,
+    tile_tokens: int,
     accumulating: bool,
 ) -> dict[tuple[str, int], _Span]:
     with (
@@ -149,6 +153,7 @@ def _record(
             parameter.grad = torch.empty_like(parameter) if accumulating else None
         recorder = _Recorder([*tensors_of(tuned_model), *(p.grad for p in fake.trained if p.grad is not None)])
         until.enter_context(patch.object(_head, "head_chunk", _repeating(_head.head_chunk)))
+        until.enter_context(patch.object(_tiles, "tile_rows", lambda *sizes: tile_rows(*sizes)[:2]))  # all are alike
         # The packed experts hold as much however the tokens are routed, so one stands for all.
         until.enter_context(patch.object(_experts, "expert_counts", lambda rows, n: [len(rows)] + [0] * (n - 1)))
         if kernels.gpu and fake.dtype != torch.bfloat16:  # older cards' way with unpacked experts keeps their inputs
@@ -162,24 +167,35 @@ def _record(
                 parameter.register_post_accumulate_grad_hook(lambda p: recorder.add([p.grad], "gradients"))
             )
         with recorder:
-            one_pass(tuned_model, lengths, trained_share, len(fake.layers) * recompute)
+            one_pass(
+                tuned_model, lengths, trained_share, MemorySettings(1, len(fake.layers) * recompute, False, tile_tokens)
+            )
             recorder.begin("end", 0)
     return recorder.spans
 
-# %% ../../nbs/planner/03_trace.ipynb #b1345e31
-def _replay(spans: Callable[[int], dict[tuple[str, int], _Span]], representatives: list[int]) -> Counter[str]:
-    "The peak of the whole model, whose layer `i` behaves as in the trace `spans(i)`."
+# %% ../../nbs/planner/03_trace.ipynb #a79b0864
+def _replay(
+    spans: Callable[[int], dict[tuple[str, int], _Span]], representatives: list[int], offloaded: int
+) -> tuple[Counter[str], int]:
+    "The peak of the whole model, whose layer `i` behaves as in the trace `spans(i)`, and the bytes on the host."
+
+    def change(size: int) -> _Span:
+        return _Span({"activations": size}, {})
+
     layers = range(len(representatives))
     forward = [spans(i)["forward", representatives[i]] for i in layers]
-    uncache = _Span({"activations": -sum(span.cached for span in forward)}, {})
-    backward = [spans(i).get(("backward", representatives[i])) for i in reversed(layers)]
+    moved = [span.given * (i < offloaded) for i, span in enumerate(forward)]
+    order = [span for i in layers for span in (forward[i], change(-moved[i] if i else 0))]
+    order += [change(-moved[0] - sum(span.cached for span in forward)), spans(layers[-1])["turn", 0]]
+    for i in reversed(layers):
+        order += [change(moved[i]), spans(i).get(("backward", representatives[i]), change(0))]
     live, peak = Counter[str](), Counter[str]()
-    for span in [*forward, uncache, spans(layers[-1])["turn", 0], *filter(None, backward)]:
+    for span in order:
         highest = live.copy()
         highest.update(span.highest)
         peak = max(peak, highest, key=Counter.total)
         live.update(span.left)
-    return peak
+    return peak, sum(moved)
 
 # %% ../../nbs/planner/03_trace.ipynb #fce10dfa
 def _kernel_choices(fake: FakeModel, tuned: bool, gpu: bool) -> list[KernelConfig]:
@@ -188,7 +204,7 @@ def _kernel_choices(fake: FakeModel, tuned: bool, gpu: bool) -> list[KernelConfi
     flat = fake.model._can_set_attn_implementation() and not fake.unusual_layers
     return list(dict.fromkeys([KernelConfig(flat=flat, gpu=gpu), KernelConfig(flat=False, gpu=gpu)]))
 
-# %% ../../nbs/planner/03_trace.ipynb #ddf83502
+# %% ../../nbs/planner/03_trace.ipynb #72c51f24
 class Tracer:
     "Works out what a step of `fake` holds beside its weights and optimiser state."
 
@@ -196,8 +212,8 @@ class Tracer:
         self.fake, self._kernel_choices = fake, _kernel_choices(fake, tuned, gpu)
         self._traces: dict[object, dict[tuple[str, int], _Span]] = {}
 
-    def peak(self, demand: WorstCaseBatch, fit: MemorySettings, sharded: bool = False) -> Counter[str]:
-        "The bytes of `gradients`, `activations` and `loss` when their sum is largest."
+    def peak(self, demand: WorstCaseBatch, fit: MemorySettings, sharded: bool = False) -> tuple[Counter[str], int]:
+        "The bytes of `gradients`, `activations` and `loss` when their sum is largest, and those offloaded."
         # A sharded layer's gradient is scattered as soon as it is made, so there too none pile up.
         accumulating = sharded or (len(demand.step) > 1 and sum(demand.step) > fit.micro_tokens)
         try:
@@ -210,15 +226,15 @@ class Tracer:
 
     def _peak(
         self, kernels: KernelConfig, demand: WorstCaseBatch, fit: MemorySettings, accumulating: bool
-    ) -> Counter[str]:
+    ) -> tuple[Counter[str], int]:
         rows = demand.rows(fit.micro_tokens, padded=not kernels.flat)
 
         def spans(layer: int) -> dict[tuple[str, int], _Span]:
-            key = rows, demand.trained_share, layer < fit.recompute, accumulating
+            key = rows, demand.trained_share, layer < fit.recompute, fit.tile_tokens, accumulating
             if key not in self._traces:
                 self._traces[key] = _record(self.fake, kernels, *key)
             return self._traces[key]
 
-        peak = _replay(spans, self.fake.representatives)
+        peak, offloaded = _replay(spans, self.fake.representatives, fit.offload_activations)
         peak["gradients"] += self.fake.bytes_of(self.fake.trained) * accumulating
-        return peak
+        return peak, offloaded

@@ -34,7 +34,7 @@ class Event:
         metrics = fields.pop("metrics", {})
         return {"event": self.kind, **fields, **metrics}
 
-# %% ../../nbs/run/00_events.ipynb #2e0955d1
+# %% ../../nbs/run/00_events.ipynb #4c3869c7
 @dataclass(frozen=True, kw_only=True)
 class StartEvent(Event):
     kind = "start"
@@ -53,6 +53,9 @@ class StartEvent(Event):
     micro_tokens: int
     recompute: int
     share_prefix: bool
+    tile_tokens: int = 0
+    offload_activations: int = 0
+    offload_embeddings: bool = False
     devices: int
     strategy: str | None
     output: str

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'Scores', 'KernelConfig', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #676ffcb3
+# %% ../../nbs/scoring/03_log_probs.ipynb #0d45a5ba
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -26,7 +26,9 @@ from ..kernels._attention import ATTENTION, PADDED_ATTENTION
 from ..kernels._head import chunked_log_probs
 from ..kernels._layers import lean_layers, patch_forward
 from ..kernels._mixers import with_mixers_apart
+from ..kernels._offload import frozen_tables, looked_up_on_host, offloading
 from ..kernels._scaled import is_scaled
+from ..kernels._tiles import in_tiles, tileable
 from ..kernels._tree import PackedLayout
 from ..models._load import Model
 from ..models._vision import vision_of
@@ -44,7 +46,7 @@ class Scores(NamedTuple):
     likeliest: Tensor  # the token that the model would have chosen
     aux_loss: Tensor | None = None  # a mixture of experts' loss for uneven routing, times its coefficient
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #80ec9944
+# %% ../../nbs/scoring/03_log_probs.ipynb #d5ef4ccf
 @dataclass(frozen=True)
 class KernelConfig:
     "Which pieces of the tuned path are in use."
@@ -52,11 +54,13 @@ class KernelConfig:
     flat: bool = True  # one row, with attention over its tree
     chunked: bool = True  # logits only where there is a label
     lean: bool = True  # the leaner LoRA, norm and MLP layers
+    tiles: bool = True  # whether its MLPs and norms may be taken in tiles
     flash: bool = False
     gpu: bool = False  # sizes and kernels that suit a GPU
 
 
-PLAIN = KernelConfig(flat=False, chunked=False, lean=False)
+PLAIN = KernelConfig(flat=False, chunked=False, lean=False, tiles=False)
+_ROOMY = MemorySettings(micro_tokens=1, recompute=0)
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #f5ab9e71
 def _after_backbone(model: nn.Module, backbone: nn.Module, output: Any) -> Any:
@@ -76,7 +80,7 @@ def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #bcda6fc6
+# %% ../../nbs/scoring/03_log_probs.ipynb #7a5146f8
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -85,7 +89,8 @@ class LogProbModel(nn.Module):
         bare: Any = model.get_base_model() if isinstance(model, PeftModel) else model
         self.model = bare
         self.dtype, self.kernels, self.device = dtype, kernels, next(model.parameters()).device
-        self.layers, self._recompute = decoder_layers(bare), 0
+        self.layers, self._memory = decoder_layers(bare), _ROOMY
+        self.tables = frozen_tables(bare)  # that could go to the host, and haven't
         self._regime = rope_regime(bare.config)
         self._dynamic = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._until = ExitStack()
@@ -101,12 +106,22 @@ class LogProbModel(nn.Module):
             patch_forward(layer, partial(self._layer, index, forward), self._until)
         if kernels.lean:
             lean_layers(model, torch.float32 if self.scaled else dtype, self._until)
+        for module in tileable(decoder) if kernels.tiles else ():
+            tiled = partial(in_tiles, module, module.forward, lambda: self._memory.tile_tokens)
+            patch_forward(module, tiled, self._until)
         own = self._own_attention = self._text.config._attn_implementation
         if kernels.flat or (kernels.gpu and kernels.chunked and own == "sdpa" and bare._can_set_attn_implementation()):
             self._until.enter_context(self._attending(ATTENTION if kernels.flat else PADDED_ATTENTION))
 
     def close(self) -> None:
         self._until.close()
+
+    def offload_embeddings(self) -> None:
+        "Moves the frozen tables to the host, until `close`."
+        while self.tables:
+            table = self.tables.pop()
+            self._until.callback(table.to, self.device)
+            patch_forward(table.cpu(), partial(looked_up_on_host, table.forward), self._until)
 
     def fits(self, bundle: Bundle, memory: MemorySettings) -> bool:
         "Whether the sequences of `bundle` can share one micro-batch."
@@ -138,13 +153,13 @@ class LogProbModel(nn.Module):
         return with_pictures(batch, sequences, vision) if vision else batch
 
     def forward(
-        self, batch: MicroBatch, weights: Tensor | None = None, temperature: float = 1, recompute: int = 0
+        self, batch: MicroBatch, weights: Tensor | None = None, temperature: float = 1, memory: MemorySettings = _ROOMY
     ) -> Scores:
-        """The scores of `batch`, with the first `recompute` layers to be recomputed in the backward pass.
+        """The scores of `batch`. It is the first layers that `memory` has recomputed, and the first of those offloaded.
 
         `weights` are the loss's gradient with respect to the log-probabilities, where that is known beforehand.
         """
-        self._recompute = recompute
+        self._memory = memory
         with self._computing():
             if batch.pictures:
                 batch = replace(batch, inputs=batch.inputs | vision_of(self.model).embeddings(batch.pictures))
@@ -190,9 +205,10 @@ class LogProbModel(nn.Module):
         return nullcontext() if self.dtype == torch.float32 or self.scaled else torch.autocast(kind, self.dtype)
 
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if index < self._recompute and torch.is_grad_enabled():
+        if index >= self._memory.recompute or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        with offloading(args[0]) if index < self._memory.offload_activations else nullcontext():
             return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
 
     def _whole(self, batch: MicroBatch, temperature: float) -> Scores:
         output = self.model(**batch.inputs, use_cache=False)

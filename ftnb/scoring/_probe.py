@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unusual_layers', 'best_kernels', 'choose_kernels']
 
-# %% ../../nbs/scoring/04_probe.ipynb #697cdf65
+# %% ../../nbs/scoring/04_probe.ipynb #a9d99d98
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -23,6 +23,7 @@ from ..kernels._attention import Unsupported
 from ..models._load import Model
 from ..models.families._known import family_of
 from ._log_probs import PLAIN, KernelConfig, LogProbModel
+from ._memory_settings import MemorySettings
 
 # %% ../../nbs/scoring/04_probe.ipynb #a4fad487
 def _samples(tokens: np.ndarray) -> list[Example]:
@@ -71,7 +72,21 @@ def unusual_layers(model: Any) -> list[str]:
         {kind for kind, layer in layers if not family.mixers(layer)} - {"full_attention", "sliding_attention"}
     )
 
-# %% ../../nbs/scoring/04_probe.ipynb #8ed66561
+# %% ../../nbs/scoring/04_probe.ipynb #2d1e2c03
+def _agree(log_probs: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((log_probs - expected).abs().mean() <= tolerance * expected.mean().neg().clamp(min=1))
+
+# %% ../../nbs/scoring/04_probe.ipynb #76f16c1c
+@torch.no_grad()
+def _allows_tiles(tuned: LogProbModel, example: Example, tolerance: float) -> bool:
+    batch = tuned.batch([example])
+    try:
+        tiled = tuned(batch, memory=MemorySettings(1, 0, tile_tokens=5)).log_probs
+    except (AttributeError, TypeError, RuntimeError):  # what is called an MLP returns something else, or mixes tokens
+        return False
+    return _agree(tiled, tuned(batch).log_probs, tolerance)
+
+# %% ../../nbs/scoring/04_probe.ipynb #2c920a8f
 def _objection(tuned: LogProbModel, examples: list[Example], expected: Tensor, tolerance: float) -> str | None:
     if not tuned.kernels.flat:  # this takes the head's gradient, which raises if it can't be chunked
         tuned(batch := tuned.batch(examples), torch.ones_like(batch.targets, dtype=torch.float32))
@@ -80,8 +95,7 @@ def _objection(tuned: LogProbModel, examples: list[Example], expected: Tensor, t
     elif _leaks(tuned, examples):
         return "it lets one example see another"
     for share_prefix in {False, tuned.kernels.flat}:
-        error = (_log_probs(tuned, examples, share_prefix) - expected).abs().mean()
-        if not error <= tolerance * expected.mean().neg().clamp(min=1):
+        if not _agree(_log_probs(tuned, examples, share_prefix), expected, tolerance):
             return "its log-probabilities differ"
     return None
 
@@ -101,7 +115,7 @@ def choose_kernels(
     with _nonzero_adapters(model):
         return _fastest(model, dtype, best, _samples(tokens), notify)
 
-# %% ../../nbs/scoring/04_probe.ipynb #233e31b5
+# %% ../../nbs/scoring/04_probe.ipynb #d2148a5f
 def _fastest(
     model: Model, dtype: torch.dtype, best: KernelConfig, examples: list[Example], notify: Notify
 ) -> KernelConfig:
@@ -120,7 +134,8 @@ def _fastest(
             continue
         try:
             with closing(LogProbModel(model, dtype, kernels)) as tuned:
-                objection = _objection(tuned, examples, expected, tolerance=0.03 if rounds else 1e-4)
+                objection = _objection(tuned, examples, expected, tolerance := 0.03 if rounds else 1e-4)
+                tiles = objection is None and _allows_tiles(tuned, examples[0], tolerance)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # any model's code may fail in any way on a path that it wasn't written for
@@ -130,8 +145,8 @@ def _fastest(
             break
         first_objection = first_objection or objection
     else:
-        kernels = replace(PLAIN, gpu=best.gpu)
+        kernels, tiles = replace(PLAIN, gpu=best.gpu), False
     if kernels != best:
         instead = "without flash-attn" if kernels.flat else "on the plain path, in padded batches"
         notify(f"This model trains {instead}: {first_objection}. It learns the same, more slowly.")
-    return kernels
+    return replace(kernels, tiles=tiles)

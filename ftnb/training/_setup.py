@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Setup', 'WeightSource', 'load_policy']
 
-# %% ../../nbs/training/05_setup.ipynb #977338b2
+# %% ../../nbs/training/05_setup.ipynb #51ffcfc3
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from peft import PeftModel
@@ -20,7 +20,8 @@ from .._errors import Notify
 from ..data._groups import Example
 from ..data.pictures._pictures import Pictures
 from ..distributed._context import SINGLE_PROCESS, DistributedContext
-from ..distributed._fsdp import first_layers, quantising_on, shard
+from ..distributed._fsdp import first_layers, shard
+from ..distributed._own_rows import OwnRows
 from ..hardware._machine import Hardware
 from ..models._adapters import adapter_tokens, load_adapter
 from ..models._load import Model, load_model
@@ -29,7 +30,7 @@ from ..models._vision import give_sight
 from ..scoring._log_probs import PLAIN, LogProbModel
 from ..scoring._memory_settings import MemorySettings, free_memory
 from ..scoring._probe import best_kernels, choose_kernels
-from ._policy import ModelPolicy, trained_copy
+from ._policy import ModelPolicy
 
 # %% ../../nbs/training/05_setup.ipynb #befdec3a
 @dataclass(frozen=True)
@@ -60,24 +61,43 @@ class WeightSource:
     added_tokens: Sequence[int] = ()
     pictures: Pictures | None = None  # if the data has any
 
-# %% ../../nbs/training/05_setup.ipynb #726cffb5
-def _load(setup: Setup, source: WeightSource, device: torch.device) -> tuple[Model, dict[str, Tensor]]:
-    "The model, and the trained weights of its reference."
-    spec, saved = setup.model, source.checkpoint
+# %% ../../nbs/training/05_setup.ipynb #7c59952e
+def _trained_copy(model: Any, own: OwnRows) -> dict[str, Tensor]:
+    bare = model.get_base_model() if isinstance(model, PeftModel) else model
+    places = {name: name.rpartition(".") for name, weight in bare.named_parameters() if weight.requires_grad}
+    return {name: own.filled(bare.get_submodule(path), last, "cpu") for name, (path, _, last) in places.items()}
+
+# %% ../../nbs/training/05_setup.ipynb #3ebffc24
+def _load(
+    setup: Setup, source: WeightSource, device: torch.device, context: DistributedContext
+) -> tuple[Model, OwnRows, dict[str, Tensor]]:
+    "The model, the rows of it that are this rank's if it is to be sharded, and the trained weights of its reference."
+    spec, saved, host = setup.model, source.checkpoint, torch.device("cpu")
     tokens = (adapter_tokens(saved), ()) if saved and spec.lora else (source.new_tokens, source.added_tokens)
+    sharded = setup.sharded and context.group is not None
+
+    def loaded(trained: Path | None, place: torch.device) -> tuple[Model, OwnRows]:
+        own = OwnRows(
+            context.rank, context.size, host if setup.cpu_offload else place, bool(spec.lora and spec.lora.dora)
+        )
+        place = host if sharded and not (spec.pretrained or trained) else place  # random weights are made whole
+        model = load_model(spec, place, source.seed, trained, *tokens, own.take if sharded else None)
+        if not trained:
+            own.start_dora(model)
+        return model, own
+
     if not setup.needs_reference:
-        return load_model(spec, device, source.seed, saved or source.start, *tokens), {}
-    loaded_twice = saved and not spec.lora
-    model = load_model(spec, torch.device("cpu") if loaded_twice else device, source.seed, source.start, *tokens)
-    reference = trained_copy(model.get_base_model() if isinstance(model, PeftModel) else model)
+        return *loaded(saved or source.start, device), {}
+    if saved and not spec.lora:
+        reference = _trained_copy(*loaded(source.start, host))
+        return *loaded(saved, device), reference
+    model, own = loaded(source.start, device)
+    reference = _trained_copy(model, own)
     if saved and isinstance(model, PeftModel):
         load_adapter(model, saved)
-    elif saved:
-        del model
-        model = load_model(spec, device, source.seed, saved)
-    return model, reference
+    return model, own, reference
 
-# %% ../../nbs/training/05_setup.ipynb #6aff7418
+# %% ../../nbs/training/05_setup.ipynb #506051a1
 def load_policy(
     setup: Setup,
     source: WeightSource,
@@ -92,8 +112,7 @@ def load_policy(
     dtype, sharded = setup.model.dtype, setup.sharded and context.group is not None
 
     def load() -> tuple[Model, ModelPolicy]:
-        with quantising_on(device) if sharded else nullcontext():
-            model, reference = _load(setup, source, torch.device("cpu") if sharded else device)
+        model, own, reference = _load(setup, source, device, context)
         if source.pictures:
             give_sight(model, setup.model, source.pictures, device, remembers=True)
         with first_layers(model, device) if sharded else nullcontext():
@@ -104,8 +123,9 @@ def load_policy(
             )
         tuned = LogProbModel(model, dtype, kernels)
         if sharded:
-            shard(tuned, setup.cpu_offload, not setup.model.lora, context, device)
-            free_memory()
-        return model, ModelPolicy(tuned, memory, notify, context, reference)
+            shard(tuned, own, setup.cpu_offload, not setup.model.lora, context, device)
+        policy = ModelPolicy(tuned, memory, notify, context, reference)
+        free_memory()  # the gaps that loading left
+        return model, policy
 
-    return context.in_turns(load, context.local_rank if sharded else 0)
+    return context.in_turns(load, context.local_rank if sharded and not setup.model.pretrained else 0)

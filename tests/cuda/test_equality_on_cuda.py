@@ -15,6 +15,7 @@ from test_equality import (  # noqa: F401
     test_rope_that_depends_on_length,
     test_the_experts_balancing_loss_is_kept,
     test_the_rows_of_new_tokens,
+    test_tiles_draw_the_same_dropout_in_both_passes,
     tuned,
 )
 
