@@ -33,7 +33,7 @@ gpu-check:
 # Installing ftnb over the platforms' packages must add ftnb and change nothing else.
 test-platforms: .venv-platforms/.installed
 	$(PLATFORM)/pip freeze --exclude ftnb > .venv-platforms/before.txt
-	$(PLATFORM)/pip install --quiet ".[wandb,tensorboard,gguf]"
+	$(PLATFORM)/pip install --quiet ".[wandb,tensorboard]"
 	$(PLATFORM)/pip freeze --exclude ftnb | diff .venv-platforms/before.txt -
 	$(PLATFORM)/pytest -n 2 -q $(CORE_TESTS)
 
@@ -73,6 +73,8 @@ $(READY): settings.ini constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# Colab's ipywidgets, beside the current one: the form is tested under both.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0
+	@# And transformers 4, in which servers load merged models.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/transformers4 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.2 peft==0.17.1
 	touch $@
 
 .venv-cuda/.installed: settings.ini constraints.txt

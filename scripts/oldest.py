@@ -7,6 +7,6 @@ ALSO_THERE = ["fastcore<2", "torchao==0.10.0"]
 
 settings = ConfigParser()
 settings.read(Path(__file__).parent.parent / "settings.ini", encoding="utf-8")
-extras = [settings["extras"][name] for name in ("wandb", "tensorboard", "gguf")]
+extras = [settings["extras"][name] for name in ("wandb", "tensorboard")]
 for requirement in [*settings["package"]["requirements"].split(), *extras, *ALSO_THERE]:
     print(requirement.replace(">=", "=="))

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ftnb
 from ftnb import InputError
-from ftnb.export import _gguf
-from ftnb.export._backends import CheckPrompts, in_llama_cpp, in_ollama
+from ftnb.export import _gguf_architectures
+from ftnb.export._backends import CheckPrompts, in_llama_cpp, in_ollama, ollama_serving
 from ftnb.export._modelfile import modelfile
 from ftnb.inference._prompts import EvalPrompt
 from ftnb.models._tiny import save_tiny, tiny_model, tiny_tokenizer
@@ -197,7 +197,7 @@ def test_llama_cpp_gives_the_ids_and_greedy_tokens_of_transformers(family, sums)
 
 
 @needs("llama-quantize")
-@pytest.mark.parametrize("dtype", ["q8_0", "bf16", "f32", "Q4_K_M"])
+@pytest.mark.parametrize("dtype", ["q8_0", "bf16", "f32", "Q4_K_M", "q4_0"])
 def test_each_type_runs_and_is_checked(dtype, sums, capsys):
     path = trained(save_tiny("base", hidden_size=256, intermediate_size=256, initializer_range=0.04), sums).export(
         "gguf", "m.gguf", dtype=dtype
@@ -231,7 +231,7 @@ def test_a_model_that_calls_tools_is_checked_on_its_own_text_and_kept(tiny, caps
 @needs("llama-server")
 def test_a_file_that_talks_nonsense_is_not_kept(sums, monkeypatch):
     run = trained(save_tiny("base", initializer_range=0.3), sums)
-    monkeypatch.setattr(_gguf, "_interleaved", lambda load, heads: load())
+    monkeypatch.setattr(_gguf_architectures, "_interleaved", lambda rows, heads: rows)
     with pytest.raises(InputError, match="doesn't answer as the trained model does"):
         run.export("gguf", "out/m.gguf")
     assert not list(Path("out").iterdir())
@@ -247,7 +247,8 @@ def test_without_llama_cpp_it_says_that_it_could_not_check(tiny, sums, monkeypat
     assert field(folder / "model-q8_0.gguf", "tokenizer.ggml.eos_token_id") == 2
     assert "<|im_start|>" in field(folder / "model-q8_0.gguf", "tokenizer.chat_template")
     with pytest.raises(InputError, match="llama-quantize"):
-        run.export("gguf", dtype="q4_k_m")
+        run.export("gguf", dtype="q3_k_m")
+    assert field(run.export("gguf", dtype="q4_k_m"), "general.file_type") == gguf.LlamaFileType.MOSTLY_Q4_K_M
 
 
 def test_a_tied_head_is_left_out_and_added_tokens_are_in(sums):
@@ -266,8 +267,10 @@ def test_a_tied_head_is_left_out_and_added_tokens_are_in(sums):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
     ],
 )
-def test_other_models_are_refused(kind, settings, why, sums):
-    run = trained(save_tiny("base", kind, **settings), sums)
+def test_other_models_are_refused_and_the_plan_says_so_first(kind, settings, why, sums):
+    plan = ftnb.plan(model=save_tiny("base", kind, **settings))
+    assert why in plan.export_refusals["gguf"] and f"NOT gguf or ollama: {plan.export_refusals['gguf']}" in repr(plan)
+    run = trained("base", sums)
     with pytest.raises(InputError, match=f"{why}.*convert_hf_to_gguf.py"):
         run.export("gguf", "out/m.gguf")
     assert not list(Path("out").iterdir())
@@ -292,7 +295,7 @@ def test_other_models_go_to_llama_cpps_converter(sums, monkeypatch):
 def test_a_modelfile_says_when_its_template_is_not_exact(name, exact):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template, tokenizer.bos_token = template(name), "<|endoftext|>"
-    assert (modelfile("m.gguf", tokenizer, [2], adds_bos=False)[1] == []) == exact
+    assert any("exact for" in caveat for caveat in modelfile("m.gguf", tokenizer, [2], adds_bos=False)[1]) != exact
 
 
 @needs("ollama")
@@ -314,3 +317,64 @@ def test_ollama_writes_prompts_as_training_did(family, sums):
 def test_an_ollama_export_is_checked_in_ollama(tiny, sums, capsys):
     trained(tiny, sums).export("ollama")
     assert "Checked in Ollama on 3 held-out rows: the same token count for 3 of 3" in capsys.readouterr().out
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties, "required": ["city"]}
+    return {"type": "function", "function": {"name": name, "description": "Tells.", "parameters": parameters}}
+
+
+WEATHER = {"city": {"type": "string", "description": "Where"}, "unit": {"type": "string", "enum": ["C", "F"]}}
+TOOLS = [tool("weather", **WEATHER), tool("time", **WEATHER)]
+CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Oslo", "unit": "C"}},
+}
+ASKED = [{"role": "user", "content": "Cold?"}]
+CALLED = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+
+
+@needs("ollama")
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
+def test_ollama_writes_tools_calls_and_results_as_training_did(name, tiny, sums):
+    Path("t.jinja").write_text(template(name))
+    run = trained(tiny, sums, template="t.jinja")
+    path, tokenizer = run.export("ollama", check=False) / "model-f16.gguf", AutoTokenizer.from_pretrained(run.result)
+    answered = [*CALLED, {"role": "tool", "content": "3"}]
+    twice = [
+        *ASKED,
+        CALLED[1] | {"tool_calls": [CALL, CALL]},
+        *answered[2:] * 2,
+        {"role": "assistant", "content": "Yes."},
+        *ASKED,
+    ]
+    with ollama_serving(path) as call:
+        for chat in (ASKED, [{"role": "system", "content": "Be kind."}, *answered], twice):
+            written = call(
+                "/api/chat", model="check", messages=chat, tools=TOOLS, stream=False, _debug_render_only=True
+            )
+            expected = tokenizer.apply_chat_template(chat, TOOLS, add_generation_prompt=True, tokenize=False)
+            assert written["_debug_info"]["rendered_template"] == expected
+
+
+@needs("ollama")
+@needs("llama-server")
+def test_a_model_trained_to_call_tools_calls_them_in_both(tiny, capsys):
+    tools = [tool("weather", city={"type": "string"})]
+    call = CALLED[1] | {"tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
+    rows = [{"messages": [{"role": "user", "content": f"{n:02}?"}, call], "tools": tools} for n in range(12)]
+    run = ftnb.train(
+        method="full",
+        model={"name": tiny, "precision": "fp32"},
+        data={"path": rows, "eval_size": 2, "template": "chatml"},
+        train={"steps": 120, "batch_size": 1, "lr": 5e-3},
+        run={"output": "run", "report_time": 0},
+    )
+    run.export("ollama")
+    checked = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Checked in")]
+    assert len(checked) == 2 and all("the same tool calls for 2 of 2" in line for line in checked)
+    cases = [EvalPrompt("", [{"role": "user", "content": "99?"}], [0] * 400, tools=tools)]
+    for engine in (in_llama_cpp, in_ollama):
+        (heard,) = engine(run.path / "ollama/model-f16.gguf", CheckPrompts(cases, 96))
+        assert heard.calls == [("weather", {"city": "Oslo"})]

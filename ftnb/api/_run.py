@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/01_run.ipynb #0a367204
+# %% ../../nbs/api/01_run.ipynb #47072e35
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import printable
 from ..config._config import Config
-from ..monitor._console import say
+from ..monitor._console import draw_share, say
 from ..run._folder import open_run
 from ..run._results import step_of
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #9f6aa096
+# %% ../../nbs/api/01_run.ipynb #89c6a053
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -180,7 +180,8 @@ class Run:
         from ftnb.export._export import ExportSpec, export
 
         order = ExportSpec(to, dtype, original)
-        return export(self._folder, order, out, say, check=check, overwrite=overwrite, unfinished=unfinished)
+        options = {"check": check, "overwrite": overwrite, "unfinished": unfinished}
+        return export(self._folder, order, out, say, **options, on_progress=draw_share)
 
     def push(
         self,

@@ -68,7 +68,7 @@ def _remedy(error: Any) -> str:
         return "It is a section: give its settings by name, as key: value."
     return re.sub(r"^(Input|Value|String)", "It", error["msg"]) + "."
 
-# %% ../../nbs/config/05_messages.ipynb #61bb8e8c
+# %% ../../nbs/config/05_messages.ipynb #5fd06c95
 def explain(failure: ValidationError, schema: type[BaseModel]) -> str:
     "One line for each setting that is wrong."
     known = [key for key, _ in fields(schema)]
@@ -82,5 +82,6 @@ def explain(failure: ValidationError, schema: type[BaseModel]) -> str:
         elif not key:
             lines[key] = _remedy(error)
         else:
-            lines.setdefault(key, f"{key} can't be {reprlib.repr(error['input'])}. {_remedy(error)}")
+            shown = "that" if key == "run.backup" else reprlib.repr(error["input"])  # an address may hold a password
+            lines.setdefault(key, f"{key} can't be {shown}. {_remedy(error)}")
     return "\n".join(lines.values())

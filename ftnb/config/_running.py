@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['RunSettings', 'FitSettings']
 
-# %% ../../nbs/config/03_running.ipynb #5ee13ee0
+# %% ../../nbs/config/03_running.ipynb #a6a536f6
+import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from ._values import AutoOrCount, Count, Duration, Interval, Limit, Location, Section, seconds
 
@@ -29,7 +30,15 @@ def _report_time(value: object) -> str:
 
 _ReportTime = Annotated[str, BeforeValidator(_report_time)]
 
-# %% ../../nbs/config/03_running.ipynb #aadd9e5f
+# %% ../../nbs/config/03_running.ipynb #f8d01ce0
+def _address(value: str) -> str:
+    if re.search(r"://[^/@]*:[^/]*@|://.*\?", value):
+        raise ValueError(
+            "Leave the credentials out of it, since it is stored with the run. Set them in the environment."
+        )
+    return value
+
+# %% ../../nbs/config/03_running.ipynb #cca4ebbf
 class RunSettings(Section):
     "Saving, pausing and reporting."
 
@@ -45,6 +54,11 @@ class RunSettings(Section):
     )
     log_every: Interval = Field(50, description="Steps or time between progress lines, when there is no terminal.")
     keep: Count = Field(2, description="How many of the newest checkpoints to keep.")
+    backup: Annotated[Location, AfterValidator(_address)] | None = Field(
+        None,
+        description="A folder or an fsspec address, such as hf://buckets/you/runs, that gets a copy of each "
+        "checkpoint and the result. On a new machine the same call carries on from there.",
+    )
     keep_best: bool = Field(
         False, description="Make the weights with the best held-out score the result, not the last step's."
     )

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['PROJECTOR', 'BackendReply', 'BackendUnavailable', 'uses_tools', 'CheckPrompts', 'in_transformers', 'error_line',
-           'in_llama_cpp', 'in_ollama', 'run_tool']
+           'llama_cpp_serving', 'in_llama_cpp', 'ollama_serving', 'in_ollama', 'run_tool']
 
-# %% ../../nbs/export/06_backends.ipynb #a9c9999c
+# %% ../../nbs/export/06_backends.ipynb #cf89d50d
 import base64
 import io
 import json
@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -44,13 +44,14 @@ from ..models._load import no_progress_bars
 from ..models._processor import load_processor
 from ..models._spec import ModelSpec, meta_model
 
-# %% ../../nbs/export/06_backends.ipynb #7b8cf879
+# %% ../../nbs/export/06_backends.ipynb #89249464
 class BackendReply(NamedTuple):
     "What an engine made of a prompt, and its reply. Ollama tells only the count of the one and the text of the other."
 
-    prompt: list[int] | int
+    prompt: list[int] | int | None  # None where the program is known to write it in its own way
     reply: Reply | str
     blank_lines: int = 0  # that the program is known to add before pictures, a token each
+    calls: list[tuple[str, dict[str, Any]]] | None = None  # the tools that it found called, if it was given any
 
 # %% ../../nbs/export/06_backends.ipynb #f1d59c05
 class BackendUnavailable(Exception):
@@ -200,6 +201,15 @@ def _program(name: str, model: Path) -> str:
 def _as_openai(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
 
+# %% ../../nbs/export/06_backends.ipynb #896e37ee
+def _calls(message: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    found = ((call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ())
+    return [(name, json.loads(given) if isinstance(given, str) else given) for name, given in found]
+
+# %% ../../nbs/export/06_backends.ipynb #34ac9392
+def _as_functions(tools: Any) -> list[dict[str, Any]]:
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or ()]
+
 # %% ../../nbs/export/06_backends.ipynb #b8ad518f
 def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Reply:
     complete = partial(call, "/completion", temperature=0, repeat_penalty=1, return_tokens=True)
@@ -238,7 +248,18 @@ def _about_pictures(call: Callable[..., Any], case: EvalPrompt, keys: list[str],
     untiled = sum("\n" not in trial.pictures.block(key).text for key in keys)
     return BackendReply(said["usage"]["prompt_tokens"], said["choices"][0]["message"]["content"], untiled)
 
-# %% ../../nbs/export/06_backends.ipynb #791c9f91
+# %% ../../nbs/export/06_backends.ipynb #65603268
+def llama_cpp_serving(path: Path, context: int) -> AbstractContextManager[Callable[..., Any]]:
+    "For the block, a function that calls a llama.cpp which has the GGUF at `path`."
+    command, port = [_program("llama-server", path), "--model", str(path), "--ctx-size", str(context)], _free_port()
+    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--jinja"]
+    command += ["--threads", str(torch.get_num_threads())]
+    command += ["--mmproj", str(projector)] if (projector := path.with_name(PROJECTOR)).exists() else []
+    # It would keep up to 8 GiB of earlier prompts. As variables, these settings are ignored by builds that lack them.
+    environment = _environment(LLAMA_API_KEY=secrets.token_hex(), LLAMA_OFFLINE="1", LLAMA_ARG_CACHE_RAM="0")
+    return _serving(command, environment, port, "/health")
+
+# %% ../../nbs/export/06_backends.ipynb #0c8507d1
 def in_llama_cpp(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
     "The replies of the GGUF at `path`."
 
@@ -250,34 +271,30 @@ def in_llama_cpp(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
         elif not isinstance(case.prompt, str):
             text = call("/apply-template", messages=_as_openai(case.prompt))["prompt"]
             ids = call("/tokenize", content=text, add_special=True)["tokens"]
-        return BackendReply(ids, _completion(call, ids, trial.max_new_tokens))
+        return BackendReply(
+            ids, _completion(call, ids, trial.max_new_tokens), calls=called(case) if case.tools else None
+        )
 
-    command = [_program("llama-server", path), "--model", str(path), "--ctx-size", str(trial.context)]
-    port = _free_port()
-    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--jinja"]
-    command += ["--threads", str(torch.get_num_threads())]
-    command += ["--mmproj", str(projector)] if (projector := path.with_name(PROJECTOR)).exists() else []
-    # It would keep up to 8 GiB of earlier prompts. As variables, these settings are ignored by builds that lack them.
-    environment = _environment(LLAMA_API_KEY=secrets.token_hex(), LLAMA_OFFLINE="1", LLAMA_ARG_CACHE_RAM="0")
-    with _serving(command, environment, port, "/health") as call:
+    def called(case: EvalPrompt) -> list[tuple[str, dict[str, Any]]]:
+        assert not isinstance(case.prompt, str)
+        asked = {
+            "messages": _as_openai(case.prompt),
+            "tools": _as_functions(case.tools),
+            "max_tokens": trial.max_new_tokens,
+        }
+        with suppress(HTTPError, json.JSONDecodeError):  # what the model wrote is no call
+            return _calls(
+                call("/v1/chat/completions", **asked, temperature=0, repeat_penalty=1)["choices"][0]["message"]
+            )
+        return []
+
+    with llama_cpp_serving(path, trial.context) as call:
         return trial.each(ask)
 
-# %% ../../nbs/export/06_backends.ipynb #3fc182e9
-def in_ollama(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
-    "The replies of the model that the Modelfile beside the GGUF at `path` describes."
-
-    def ask(case: EvalPrompt) -> BackendReply | None:
-        if uses_tools(case):
-            return None
-        options = {"num_predict": trial.max_new_tokens, "num_ctx": trial.context, "num_thread": torch.get_num_threads()}
-        settings = {"model": "check", "stream": False, "options": options}
-        if isinstance(case.prompt, str):
-            said = call("/api/generate", prompt=case.prompt, raw=True, **settings)
-            return BackendReply(len(case.ids), said["response"])
-        messages = [{"role": turn["role"], "content": turn["content"] or ""} for turn in case.prompt]
-        said = call("/api/chat", messages=messages, **settings)
-        return BackendReply(said.get("prompt_eval_count", 0), said["message"]["content"])
-
+# %% ../../nbs/export/06_backends.ipynb #bc077d31
+@contextmanager
+def ollama_serving(path: Path) -> Iterator[Callable[..., Any]]:
+    "The same for an Ollama which has, as `check`, the model of the Modelfile beside `path`."
     program, port = _program("ollama", path), _free_port()
     if shutil.disk_usage(tempfile.gettempdir()).free < 2.1 * path.stat().st_size:
         raise BackendUnavailable(f"{tempfile.gettempdir()} has no room for Ollama's copy of the model")
@@ -288,7 +305,31 @@ def in_ollama(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
                 run_tool([program, "create", "check", "-f", str(path.with_name("Modelfile"))], environment)
             except InputError as error:
                 raise BackendUnavailable(str(error)) from None
-            return trial.each(ask)
+            yield call
+
+# %% ../../nbs/export/06_backends.ipynb #35e67a50
+def in_ollama(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
+    "The replies of the model that the Modelfile beside the GGUF at `path` describes."
+
+    def ask(case: EvalPrompt) -> BackendReply | None:
+        options = {"num_predict": trial.max_new_tokens, "num_ctx": trial.context, "num_thread": torch.get_num_threads()}
+        settings = {"model": "check", "stream": False, "options": options}
+        if isinstance(case.prompt, str):
+            said = call("/api/generate", prompt=case.prompt, raw=True, **settings)
+            return BackendReply(len(case.ids), said["response"])
+        messages = [{"role": turn["role"], "content": turn["content"] or ""} for turn in case.prompt]
+        if uses_tools(case):
+            turns = [turn | message for turn, message in zip(_as_openai(case.prompt), messages, strict=True)]
+            try:
+                said = call("/api/chat", messages=turns, tools=_as_functions(case.tools), **settings)
+            except HTTPError:  # this version takes no tools with this template
+                said = {"message": {}}
+            return BackendReply(None, "", calls=_calls(said["message"]))
+        said = call("/api/chat", messages=messages, **settings)
+        return BackendReply(said.get("prompt_eval_count", 0), said["message"]["content"])
+
+    with ollama_serving(path) as call:
+        return trial.each(ask)
 
 # %% ../../nbs/export/06_backends.ipynb #cf043010
 def run_tool(command: list[str], environment: dict[str, str] | None = None) -> None:

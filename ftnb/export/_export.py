@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['ExportSpec', 'exportable', 'origin', 'is_current', 'default_target', 'export']
 
-# %% ../../nbs/export/08_export.ipynb #63fa0323
+# %% ../../nbs/export/08_export.ipynb #b51502fe
 import errno
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,14 @@ import torch
 from .._errors import InputError, Notify, did_you_mean
 from ..data.chat._formatter import ChatFormatter
 from ._backends import PROJECTOR, in_llama_cpp, in_ollama, in_transformers, run_tool
+from ._gguf import adds_bos, plan_gguf, write_gguf
+from ._gguf_types import OWN_DTYPES
 from ._merge import Merged, merge, natural_dtype, write_merged
 from ._modelfile import modelfile
+from ._projector import plan_projector
+from ._tensors import OnProgress, unheard
 from ._verify import CheckResult, verify
+from ._vocabulary import Unsupported, vocabulary
 from ..inference._saved import finished_result, forget_models, saved_formatter, saved_model, spec_for
 from ..models._spec import ModelSpec
 from ..run._checkpoints import size_text
@@ -34,14 +38,11 @@ from ..run._record import checkpoints_in
 from ..run._results import home_of, step_of
 from ..run._sealed import atomic_write, find_damage, read_seal, seal, sha256_of, weights_id
 
-# %% ../../nbs/export/08_export.ipynb #e4ff3df6
+# %% ../../nbs/export/08_export.ipynb #6020a0dd
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 9}
-_QUANTIZED = {"q6_k": 8, "q2_k": 5, "iq4_nl": 6, "iq4_xs": 6}
-_QUANTIZED |= {f"q{bits}_{kind}": bits + 2 for bits in (4, 5) for kind in ("0", "1", "k_s", "k_m")}
-_QUANTIZED |= {f"q3_k_{size}": 5 for size in "sml"}
+_RARER = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k_s", "q5_0", "q5_1", "q5_k_s", "iq4_nl", "iq4_xs")
 
-# %% ../../nbs/export/08_export.ipynb #d24fd1a8
+# %% ../../nbs/export/08_export.ipynb #85712b64
 @dataclass(frozen=True)
 class ExportSpec:
     "One export."
@@ -53,11 +54,16 @@ class ExportSpec:
     def __post_init__(self) -> None:
         if self.to not in (kinds := ("merged", "gguf", "ollama")):
             raise InputError(f"Can't export to {self.to}.{did_you_mean(self.to, kinds)} Use merged, gguf or ollama.")
-        known = [*_DTYPES] if self.to == "merged" else [*_BITS, *_QUANTIZED]
+        known = [*_DTYPES] if self.to == "merged" else [*OWN_DTYPES, *_RARER]
         spelled = (self.dtype or ("" if self.to == "merged" else "f16")).lower().replace("fp", "f")
         if spelled and spelled not in known:
             raise InputError(f"A {self.to} export has no dtype {self.dtype}. Use one of: {', '.join(known)}.")
         object.__setattr__(self, "dtype", spelled or None)
+
+    @property
+    def is_lossy(self) -> bool:
+        "Whether other weights than the trained ones were asked for."
+        return self.original or self.dtype not in (None, *_DTYPES, "q8_0")
 
     @property
     def folder_name(self) -> str:
@@ -108,78 +114,77 @@ def _require_space(place: Path, needed: float) -> None:
             "Make room, or give a path on a larger disk with --out."
         )
 
-# %% ../../nbs/export/08_export.ipynb #5399d617
+# %% ../../nbs/export/08_export.ipynb #9b6c9b10
 def _converter(why: str) -> Path:
     scripts = (Path(place, "convert_hf_to_gguf.py") for place in os.get_exec_path() if place)
     if (found := next(filter(Path.is_file, scripts), None)) is None:
         raise InputError(
-            f"ftnb can't write this model as a GGUF: {why}. It covers Llama, Mistral, Qwen2, Qwen3 and Phi-3/4. To use "
-            "llama.cpp's converter, put the folder with convert_hf_to_gguf.py on the PATH. Or export to merged."
+            f"ftnb can't write this model as a GGUF: {why}. To use llama.cpp's converter, "
+            "put the folder with convert_hf_to_gguf.py on the PATH. Or export to merged."
         )
     return found
 
-# %% ../../nbs/export/08_export.ipynb #d97200b7
+# %% ../../nbs/export/08_export.ipynb #b41a0fa4
 def _convert(script: Path, merged: Merged, natural: torch.dtype, path: Path, dtype: str) -> None:
+    _require_space(path.parent, merged.size(natural) + merged.size(_DTYPES.get(dtype, natural)))
     (source := path.with_name("merged")).mkdir()
     write_merged(merged, source, _DTYPES.get(dtype, natural))
     run_tool([sys.executable, str(script), str(source), "--outfile", str(path), "--outtype", dtype])
     shutil.rmtree(source)
 
-# %% ../../nbs/export/08_export.ipynb #46625b1e
+# %% ../../nbs/export/08_export.ipynb #752e8f72
 def _gguf_writer(
-    merged: Merged, formatter: ChatFormatter, natural: torch.dtype, notify: Notify
-) -> tuple[Callable[[Path, str], None], int]:
-    "A function that writes a GGUF of one of the plain types, and the scratch space that it needs."
-    from ftnb.export._gguf import plan_gguf, write_gguf
-    from ftnb.export._vocabulary import Unsupported, vocabulary
-
+    merged: Merged, formatter: ChatFormatter, natural: torch.dtype, notify: Notify, on_progress: OnProgress
+) -> tuple[Callable[[Path, str], None], Sequence[str]]:
+    "A function that writes a GGUF, and the types that it can."
     try:
         plan, rows = plan_gguf(merged), merged.model.config.get_text_config().vocab_size
         words = vocabulary(formatter.tokenizer, rows, formatter.stop_ids, formatter.prompt_ids("Hi"))
     except Unsupported as why:
         script = _converter(str(why))
         notify(f"Converting with {script}, since {why}.")
-        return partial(_convert, script, merged, natural), merged.size(natural)
+        return partial(_convert, script, merged, natural), [*_DTYPES, "q8_0"]
+
+    def write(path: Path, dtype: str) -> None:
+        _require_space(path.parent, plan.size(dtype))
+        write_gguf(path, plan, words, dtype, on_progress)
+
     for caveat in plan.caveats:
         notify(caveat)
-    return lambda path, dtype: write_gguf(path, plan, words, dtype), 0
+    return write, OWN_DTYPES
 
-# %% ../../nbs/export/08_export.ipynb #ab86b712
-def _require_tools(order: ExportSpec) -> None:
-    if order.to != "merged" and not find_spec("gguf"):
-        raise InputError("Writing a GGUF needs llama.cpp's gguf package. Install it with: pip install 'ftnb[gguf]'")
-    if order.dtype in _QUANTIZED and not shutil.which("llama-quantize"):
-        raise InputError(
-            f"{order.dtype} is made by llama-quantize, which isn't on the PATH. Install llama.cpp, or use f16 or q8_0."
-        )
-
-# %% ../../nbs/export/08_export.ipynb #f34ccc59
+# %% ../../nbs/export/08_export.ipynb #3773464d
 def _write_gguf(
-    draft: Path, merged: Merged, formatter: ChatFormatter, natural: torch.dtype, order: ExportSpec, notify: Notify
+    draft: Path,
+    merged: Merged,
+    formatter: ChatFormatter,
+    natural: torch.dtype,
+    order: ExportSpec,
+    notify: Notify,
+    on_progress: OnProgress,
 ) -> None:
-    write, scratch = _gguf_writer(merged, formatter, natural, notify)
+    write, direct = _gguf_writer(merged, formatter, natural, notify, on_progress)
     dtype, path = str(order.dtype), draft / order.file_name
-    bits = _BITS.get(dtype) or 16 + _QUANTIZED[dtype]
-    _require_space(draft, merged.size(torch.uint8) * bits / 8 + scratch)
-    if dtype in _BITS:
+    if dtype in direct:
         write(path, dtype)
+    elif not shutil.which("llama-quantize"):
+        raise InputError(
+            f"{dtype} is made by llama-quantize, which isn't on the PATH. "
+            f"Install llama.cpp, or use {', '.join(direct)}."
+        )
     else:
+        _require_space(draft, 1.45 * merged.size(natural))
         write(wide := draft / "wide.gguf", "bf16" if natural == torch.bfloat16 else "f16")
         run_tool(["llama-quantize", str(wide), str(path), dtype.upper()])
         wide.unlink()
     if order.to == "ollama":
-        from ftnb.export._gguf import adds_bos
-
         text, caveats = modelfile(path.name, formatter.tokenizer, formatter.stop_ids, adds_bos(path))
         (draft / "Modelfile").write_text(text, "utf-8")
         for caveat in caveats:
             notify(caveat)
 
-# %% ../../nbs/export/08_export.ipynb #a9f0452b
+# %% ../../nbs/export/08_export.ipynb #8bad4d4a
 def _write_projector(draft: Path, merged: Merged, formatter: ChatFormatter, order: ExportSpec) -> None:
-    from ftnb.export._gguf import write_gguf
-    from ftnb.export._projector import plan_projector
-
     plan = plan_projector(merged, formatter._pictures.processing.processor.image_processor)
     write_gguf(draft / PROJECTOR, plan, None, "f32" if order.dtype == "f32" else "f16")
 
@@ -197,7 +202,7 @@ def _require_projector(spec: ModelSpec, order: ExportSpec, is_file: bool) -> Non
     if is_file:
         raise InputError("A model that reads pictures is two GGUF files. Give a folder with --out.")
 
-# %% ../../nbs/export/08_export.ipynb #5d22dda7
+# %% ../../nbs/export/08_export.ipynb #404f3a93
 def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: ExportSpec) -> CheckResult:
     engines: dict[str, Any] = {"llama.cpp": partial(in_llama_cpp, draft / order.file_name)}
     engines |= {"Ollama": partial(in_ollama, draft / order.file_name)} if order.to == "ollama" else {}
@@ -211,7 +216,7 @@ def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: Ex
             f"The {order.to} export gives some prompts other tokens than training did, so it wasn't kept. "
             f"{' '.join(verdict.lines)} {fix}, or pass --no-check to keep the export anyway."
         )
-    if verdict.broken and not (order.original or order.dtype in _QUANTIZED):
+    if verdict.broken and not order.is_lossy:
         raise InputError(
             f"The {order.to} export doesn't answer as the trained model does, so it wasn't kept. "
             f"{' '.join(verdict.lines)} The run's own result is untouched. Try another dtype, or pass --no-check "
@@ -219,8 +224,10 @@ def _checked(folder: RunFolder, formatter: ChatFormatter, draft: Path, order: Ex
         )
     return verdict
 
-# %% ../../nbs/export/08_export.ipynb #74bbb797
-def _build(folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check: bool, notify: Notify) -> list[str]:
+# %% ../../nbs/export/08_export.ipynb #cb3c39c1
+def _build(
+    folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check: bool, notify: Notify, on_progress: OnProgress
+) -> list[str]:
     forget_models()  # merging needs room, on the GPU too
     model, formatter = spec_for(folder, saved), saved_formatter(folder, saved)
     natural = natural_dtype(model, merged := merge(model, saved, order.original))
@@ -228,9 +235,9 @@ def _build(folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check
     try:
         if order.to == "merged":
             _require_space(draft, merged.size(dtype := _DTYPES.get(str(order.dtype), natural)))
-            write_merged(merged, draft, dtype)
+            write_merged(merged, draft, dtype, on_progress)
         else:
-            _write_gguf(draft, merged, formatter, natural, order, notify)
+            _write_gguf(draft, merged, formatter, natural, order, notify, on_progress)
             if _has_pictures(folder, saved):
                 _write_projector(draft, merged, formatter, order)
                 notify(f"For pictures, also give llama.cpp the file {PROJECTOR} beside it, with --mmproj.")
@@ -256,7 +263,7 @@ def default_target(folder: RunFolder, saved: Path, order: ExportSpec) -> Path:
     is_result = weights_id(saved) == weights_id(result) or not (result or folder.chosen)
     return (folder.path if is_result else home_of(folder, step_of(saved, folder))) / order.folder_name
 
-# %% ../../nbs/export/08_export.ipynb #a45f6a0f
+# %% ../../nbs/export/08_export.ipynb #b6cbf586
 def export(
     folder: RunFolder,
     order: ExportSpec,
@@ -266,6 +273,7 @@ def export(
     check: bool = True,
     overwrite: bool = False,
     unfinished: bool = False,
+    on_progress: OnProgress = unheard,
 ) -> Path:
     "Writes the export, and returns its folder or, for gguf, its file."
     saved = exportable(folder, unfinished)
@@ -276,7 +284,6 @@ def export(
         notify(" ".join([f"{made} is up to date.", *(read_seal(target) or {})["check"]]))
         return made
     _require_free(target, is_file, overwrite)
-    _require_tools(order)
     if order.to != "merged" and _has_pictures(folder, saved):
         _require_projector(spec_for(folder, saved), order, is_file)
     if target == Path.cwd().resolve() or target.is_relative_to(saved.resolve()):
@@ -284,7 +291,7 @@ def export(
     notify(f"Writing {made}…")
     try:
         with atomic_write(target) as draft:
-            lines = _build(folder, saved, draft, order, check, notify)
+            lines = _build(folder, saved, draft, order, check, notify, on_progress)
             if is_file:
                 _lift(draft, order.file_name)
             else:

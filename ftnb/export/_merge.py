@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merged', 'merge', 'natural_dtype', 'write_merged']
 
-# %% ../../nbs/export/02_merge.ipynb #2680af7f
+# %% ../../nbs/export/02_merge.ipynb #30d18e34
 import copy
 import json
 import math
@@ -13,7 +13,7 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,11 @@ from transformers.pytorch_utils import Conv1D
 
 from .._errors import InputError
 from ..config._config import RECORD
+from ..data.chat._portable import make_tokenizer_portable
 from ._experts import expert_roundings, lora_scale, spread_over_experts
-from ._tensors import write_tensors
+from ._tensors import OnProgress, unheard, write_tensors
 from ..models._adapters import adapter_tokens
+from ..models._portable import own_config, write_config
 from ..models._spec import ModelSpec, meta_model
 from ftnb.models._stored import (
     LazyTensor,
@@ -127,7 +129,7 @@ def _settle_tie(
         if adapted:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
-# %% ../../nbs/export/02_merge.ipynb #a057c668
+# %% ../../nbs/export/02_merge.ipynb #478c3fe8
 @dataclass(frozen=True)
 class Merged:
     "A trained model as plain weights, none of them worked out yet."
@@ -135,6 +137,7 @@ class Merged:
     model: PreTrainedModel  # on the `meta` device, with the config to save
     tensors: dict[str, LazyTensor]
     files: list[Path]  # the tokenizer, the template, the stop tokens and any code
+    own_config: dict[str, Any] = field(default_factory=dict)  # the base's config.json
 
     def size(self, dtype: torch.dtype) -> int:
         "About how many bytes it takes as `dtype`."
@@ -185,7 +188,7 @@ def _roundings(
     experts = expert_roundings(model, stored, spec.dtype) if spec.packs_experts else {}
     return {name: how for name, how in (dict.fromkeys(linear, quantise) | experts).items() if name not in exact}
 
-# %% ../../nbs/export/02_merge.ipynb #cdd62117
+# %% ../../nbs/export/02_merge.ipynb #b54d0766
 def _adapted(spec: ModelSpec, adapter: Path, original: bool) -> Merged:
     settings, tokens = json.loads((adapter / "adapter_config.json").read_bytes()), adapter_tokens(adapter)
     model, source = meta_model(replace(spec, architecture=_base_architecture(spec, tokens))), spec.name
@@ -213,16 +216,15 @@ def _adapted(spec: ModelSpec, adapter: Path, original: bool) -> Merged:
     for name, parts in updates.items():
         _require_match(name, parts, None, adapter)
     code = own_code(source, spec.revision) if spec.trust_remote_code else []
-    return Merged(
-        model, tensors, processor_files(source, spec.revision, spec.own_tokenizer) + _companions(adapter) + code
-    )
+    files = processor_files(source, spec.revision, spec.own_tokenizer) + _companions(adapter) + code
+    return Merged(model, tensors, files, own_config(spec))
 
-# %% ../../nbs/export/02_merge.ipynb #4a17cabe
+# %% ../../nbs/export/02_merge.ipynb #152b1da7
 def merge(spec: ModelSpec, saved: Path, original: bool = False) -> Merged:
     "The model in the result or checkpoint `saved`. With `original`, an adapter goes into the base as published."
     if spec.lora:
         return _adapted(spec, saved, original)
-    return Merged(meta_model(spec), stored_tensors(str(saved)), _companions(saved))
+    return Merged(meta_model(spec), stored_tensors(str(saved)), _companions(saved), own_config(spec))
 
 # %% ../../nbs/export/02_merge.ipynb #e2ea0ec6
 def natural_dtype(spec: ModelSpec, merged: Merged) -> torch.dtype:
@@ -231,20 +233,23 @@ def natural_dtype(spec: ModelSpec, merged: Merged) -> torch.dtype:
         return torch.bfloat16 if spec.scaled else spec.dtype
     return torch.float16 if any(lazy.dtype == torch.float16 for lazy in merged.tensors.values()) else torch.bfloat16
 
-# %% ../../nbs/export/02_merge.ipynb #c0398a49
-def write_merged(merged: Merged, folder: Path, dtype: torch.dtype) -> None:
+# %% ../../nbs/export/02_merge.ipynb #22a1a0cb
+def write_merged(merged: Merged, folder: Path, dtype: torch.dtype, on_progress: OnProgress = unheard) -> None:
     "Fills `folder` with a model that stock transformers loads."
     model = merged.model
     exact = [*(model._keep_in_fp32_modules_strict or ())]
     exact += [*(model._keep_in_fp32_modules or ())] if dtype == torch.float16 else []
     kept = {key for key, lazy in merged.tensors.items() if not lazy.dtype.is_floating_point or not lazy.shape}
     kept |= {key for key in merged.tensors if any(re.search(pattern, key) for pattern in exact)}
-    write_tensors(folder, {key: t if key in kept else t._replace(dtype=dtype) for key, t in merged.tensors.items()})
+    tensors = {key: t if key in kept else t._replace(dtype=dtype) for key, t in merged.tensors.items()}
+    write_tensors(folder, tensors, on_progress=on_progress)
     for path in merged.files:
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+    if (folder / "tokenizer_config.json").exists():
+        make_tokenizer_portable(folder)
     model.config.dtype = model.config.get_text_config().dtype = dtype
     model.config.architectures = model.config.architectures or [type(model).__name__]
     # Servers that don't read generation_config.json stop at this.
     stops = json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
     model.config.get_text_config().eos_token_id = stops[0] if len(stops) == 1 else stops
-    model.config.to_json_file(folder / "config.json")
+    write_config(model.config, merged.own_config, folder)

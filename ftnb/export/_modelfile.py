@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['modelfile']
 
-# %% ../../nbs/export/05_modelfile.ipynb #938026a6
+# %% ../../nbs/export/05_modelfile.ipynb #1769bda7
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
 from .._errors import InputError
+from ._ollama_tools import ARGUMENTS, FUNCTION, ToolFormat, tool_format
 
 # %% ../../nbs/export/05_modelfile.ipynb #972a26de
 def _between(tokenizer: Any, roles: str, bos: str) -> list[str] | None:
@@ -61,6 +63,55 @@ class _Pieces:
         ]
         return "\n".join(lines)
 
+# %% ../../nbs/export/05_modelfile.ipynb #2591c6cc
+def _tools_template(found: ToolFormat) -> str:
+    def opening(pieces: list[str]) -> str:
+        at = next(at for at in range(1, len(pieces), 2) if pieces[at] in "Tt")
+        tool = FUNCTION if pieces[at] == "t" else '{"type": "function", "function": ' + FUNCTION + "}"
+        listed = (
+            "{{ range $at, $_ := .Tools }}{{ if $at }}" + _literal(pieces[at + 1]) + "{{ end }}" + tool + "{{ end }}"
+        )
+        parts = [_literal(piece) if not n % 2 else "{{ .System }}" for n, piece in enumerate(pieces)]
+        return "".join([*parts[:at], listed, *parts[at + 3 :]])
+
+    def before(kind: str, then: str = "") -> str:
+        texts = ((pair[0], _literal(text)) for pair, text in found.between.items() if pair[1] == kind)
+        return (
+            "".join(f'{{{{ if eq $last "{last}" }}}}{text}{{{{ end }}}}' for last, text in texts)
+            + f'{{{{ $last = "{then or kind}" }}}}'
+        )
+
+    call = before("n", "c") + "{{ .Function.Name }}" + _literal(found.between["nc"]) + ARGUMENTS
+    tag = found.tag if re.fullmatch(r"[\w<>|\[\]]+", found.tag) else ""
+    lines = [
+        '{{- $last := "" }}',
+        "{{- if .System }}" + opening(found.openings[0]) + "{{ else }}" + opening(found.openings[1]) + "{{ end }}",
+        "{{- range .Messages }}",
+        "{{- if and false .ToolCalls }}" + tag + "{{ end }}",  # never written: Ollama reads the tag from here
+        "{{- if .ToolCalls }}{{ range .ToolCalls }}" + call + "{{ end }}",
+        '{{- else if eq .Role "user" }}' + before("u") + "{{ .Content }}",
+        '{{- else if eq .Role "assistant" }}' + before("a") + "{{ .Content }}",
+        '{{- else if ne .Role "system" }}' + before("r") + "{{ .Content }}",
+        "{{- end }}",
+        "{{- end }}" + before("e"),
+    ]
+    return "\n".join(lines).replace("tool_response", r"tool\x5fresponse").replace("TOOL_RESULTS", r"TOOL\x5fRESULTS")
+
+# %% ../../nbs/export/05_modelfile.ipynb #985df828
+def _with_tools(template: str, tokenizer: Any, bos: str) -> tuple[str, list[str]]:
+    def render(chat: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str | None:
+        with suppress(TemplateError, TypeError):
+            return str(
+                tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False)
+            ).removeprefix(bos)
+        return None
+
+    if found := tool_format(render):
+        return f"{{{{- if .Tools }}}}{_tools_template(found)}\n{{{{- else }}}}{template}\n{{{{- end }}}}", []
+    return template, ["This template's tool calls need Ollama 0.30 or later."] * (
+        "tool_call" in tokenizer.chat_template
+    )
+
 # %% ../../nbs/export/05_modelfile.ipynb #6c321693
 def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
     shapes = {roles: _between(tokenizer, roles, bos) for roles in ("u", "su", "uau", "uauau", "suauau")}
@@ -74,10 +125,11 @@ def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
     exact = "a single question" + (" with or without a system prompt" if shapes["su"] and "su" not in wrong else "")
     return pieces.template(), [f"The Modelfile's template is exact for {exact}, but not for every other chat."]
 
-# %% ../../nbs/export/05_modelfile.ipynb #c0b2fd34
+# %% ../../nbs/export/05_modelfile.ipynb #aef69b1c
 def modelfile(gguf_name: str, tokenizer: Any, stop_ids: Sequence[int], adds_bos: bool) -> tuple[str, list[str]]:
     "The text of a Modelfile, and its caveats. With `adds_bos` the GGUF supplies the first token itself."
-    template, caveats = _template(tokenizer, tokenizer.bos_token if adds_bos else "")
+    template, caveats = _template(tokenizer, bos := tokenizer.bos_token if adds_bos else "")
+    template, more = _with_tools(template, tokenizer, bos)
     stops = [stop for stop in tokenizer.convert_ids_to_tokens(list(stop_ids)) if re.fullmatch(r'[^"\s]+', stop or "")]
     lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""', *(f'PARAMETER stop "{stop}"' for stop in stops)]
-    return "\n".join([*lines, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1", ""]), caveats
+    return "\n".join([*lines, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1", ""]), caveats + more

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['trial_for', 'CheckResult', 'verify']
 
-# %% ../../nbs/export/07_verify.ipynb #f08694d2
+# %% ../../nbs/export/07_verify.ipynb #65e11b38
 import inspect
+import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -84,9 +86,13 @@ class CheckResult:
 def _words(heard: BackendReply, tokenizer: Any) -> str:
     return heard.reply.text(tokenizer) if isinstance(heard.reply, Reply) else heard.reply.strip()
 
-# %% ../../nbs/export/07_verify.ipynb #955e1818
+# %% ../../nbs/export/07_verify.ipynb #3d759a36
 def _token_findings(pairs: Sequence[tuple[EvalPrompt, BackendReply]]) -> tuple[list[str], list[str]]:
-    if not (chats := [(case, heard) for case, heard in pairs if not isinstance(case.prompt, str)]):
+    if not (
+        chats := [
+            (case, heard) for case, heard in pairs if not isinstance(case.prompt, str) and heard.prompt is not None
+        ]
+    ):
         return [], []
 
     what = "token count" if isinstance(chats[0][1].prompt, int) else "token ids"
@@ -99,10 +105,29 @@ def _token_findings(pairs: Sequence[tuple[EvalPrompt, BackendReply]]) -> tuple[l
     worries = [f"it doesn't write every prompt as training did (first {name})" for name in odd[:1]]
     return [f"the same {what} for {len(chats) - len(odd)} of {len(chats)} prompts{but}"], worries
 
-# %% ../../nbs/export/07_verify.ipynb #a06d13a2
+# %% ../../nbs/export/07_verify.ipynb #0bbdd189
+def _call_findings(
+    pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Reply], tokenizer: Any
+) -> tuple[list[str], list[str]]:
+    same = []
+    for case, heard in pairs:
+        if heard.calls is not None and own[id(case)].end == "stop":
+            said = tokenizer.decode(own[id(case)].ids)
+            names = {tool.get("function", tool)["name"] for tool in case.tools or ()}
+            named = {name for name in names if re.search(rf"""["=\[\].:]{re.escape(name)}["(>\[<{{ ]""", said)}
+            values = [value for _, given in heard.calls for value in given.values() if isinstance(value, str | int)]
+            has_values = all(
+                json.dumps(value, ensure_ascii=False).strip('"').lower() in said.lower() for value in values
+            )
+            same.append(has_values and named == {name for name, _ in heard.calls})
+    worries = ["it doesn't call tools as the trained model does"] * (sum(same) < 0.9 * len(same))
+    return [f"the same tool calls for {sum(same)} of {len(same)}"] * bool(same), worries
+
+# %% ../../nbs/export/07_verify.ipynb #02f3e942
 def _answer_findings(
     pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Reply], model: Model, tokenizer: Any
 ) -> tuple[list[str], list[str], float]:
+    pairs = [(case, heard) for case, heard in pairs if heard.prompt is not None]
     rows = [(case, heard, own[id(case)]) for case, heard in pairs if own[id(case)].end != "time"]
     if not rows:
         return ["its answers weren't compared, since the trained model finished none in time"], [], 0
@@ -157,7 +182,7 @@ def _trained_replies(folder: RunFolder, trial: CheckPrompts) -> tuple[Model, dic
     said = replies(model, rows, formatter.stop_ids, trial.max_new_tokens, seconds=trial.seconds)
     return model, {id(case): reply for case, reply in zip(trial.cases, said, strict=True)}
 
-# %% ../../nbs/export/07_verify.ipynb #9960715e
+# %% ../../nbs/export/07_verify.ipynb #76589234
 def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engine]) -> CheckResult:
     "Compares what each engine answers with what the trained model does."
     forget_models()
@@ -172,7 +197,8 @@ def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engi
         verdict.other_tokens |= bool(worries)
         if trained:
             more, concerns, regret = _answer_findings(pairs, trained[1], trained[0], formatter.tokenizer)
-            facts, worries = facts + more, worries + concerns
+            calls, doubts = _call_findings(pairs, trained[1], formatter.tokenizer)
+            facts, worries = facts + more + calls, worries + concerns + doubts
             verdict.broken |= not regret < 0.3
         verdict.lines.append(f"Checked in {name} on {len(pairs)} {kind}: {'; '.join(facts) or 'it runs'}.")
         verdict.lines += [f"Warning: in {name} {', and '.join(worries)}."] if worries else []

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Unsupported', 'Vocabulary', 'vocabulary']
 
-# %% ../../nbs/export/03_vocabulary.ipynb #4e713bb4
+# %% ../../nbs/export/03_vocabulary.ipynb #aa0f7e5e
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
@@ -17,7 +18,7 @@ from gguf import GGUFWriter, TokenType
 class Unsupported(Exception):
     "What ftnb's own GGUF writer can't express, as a phrase."
 
-# %% ../../nbs/export/03_vocabulary.ipynb #f08e6827
+# %% ../../nbs/export/03_vocabulary.ipynb #929cae7c
 _ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = _ENDINGS + "|" + _LEAD + r"\p{L}+"
@@ -29,6 +30,7 @@ _SPLITTERS = {
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS + r"|\p{N}{1,3}" + _REST,): "dbrx",  # Phi-4's, and with whole words first Llama 3's
     (_WORDS + r"|\p{N}" + _REST,): "qwen2",
+    (_ENDINGS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}" + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),): "qwen35",
     ("|".join(_CASED) + r"|\p{N}" + _REST_WITH_SLASH,): "tekken",
     ("|".join(f"{word}{_ENDINGS}?" for word in _CASED) + r"|\p{N}{1,3}" + _REST_WITH_SLASH,): "gpt-4o",
 }
@@ -53,9 +55,11 @@ def _splitter(described: dict[str, Any]) -> str:
         raise Unsupported("its tokenizer splits text in a way that ftnb can't name for llama.cpp")
     return "llama-bpe" if name == "dbrx" and described["model"].get("ignore_merges") else name
 
-# %% ../../nbs/export/03_vocabulary.ipynb #91b47122
+# %% ../../nbs/export/03_vocabulary.ipynb #fc286289
 def _is_sentencepiece(described: dict[str, Any]) -> bool:
     steps = _steps(described["normalizer"]) + _steps(described["pre_tokenizer"])
+    if steps[1:] and steps[-1]["type"] == "Split" and steps[-1]["pattern"] == {"String": " "}:
+        del steps[-1]  # Gemma's splits at spaces, once there are none left
     plain = all(step["type"] in ("Prepend", "Replace", "Metaspace") and "▁" in step.values() for step in steps)
     return bool(steps and plain and described["model"].get("byte_fallback"))
 
@@ -64,7 +68,7 @@ def _adds_space(tokenizer: Any, prompt: list[int]) -> bool:
     opening = tokenizer.convert_ids_to_tokens(prompt[0]) if prompt[0] in tokenizer.added_tokens_decoder else ""
     return any(piece.startswith("▁") for piece in tokenizer.tokenize(opening + "a")[bool(opening) :])
 
-# %% ../../nbs/export/03_vocabulary.ipynb #ab582a0c
+# %% ../../nbs/export/03_vocabulary.ipynb #3d7b4a3d
 @dataclass(frozen=True)
 class Vocabulary:
     "A tokenizer as llama.cpp describes one."
@@ -79,14 +83,15 @@ class Vocabulary:
     strips_after_specials: bool
     template: str
 
-    def write(self, writer: GGUFWriter) -> None:
-        writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
+    def write(self, writer: GGUFWriter, architecture: str) -> None:
+        by_merges = architecture == "gemma4" and not (self.splitter or self.adds_space)  # a tokenizer of its own
+        writer.add_tokenizer_model("gpt2" if self.splitter else "gemma4" if by_merges else "llama")
         writer.add_tokenizer_pre(self.splitter or "default")
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.types)
-        if self.splitter:  # llama.cpp refuses an empty list, and no text holds this pair
+        if self.splitter or by_merges:  # llama.cpp refuses an empty list, and no text holds this pair
             writer.add_token_merges([" ".join(pair) for pair in self.merges] or ["▁ ▁"])
-        else:
+        if not self.splitter:
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in self.tokens])
             writer.add_add_space_prefix(self.adds_space)
@@ -98,7 +103,7 @@ class Vocabulary:
         if self.template:
             writer.add_chat_template(self.template)
 
-# %% ../../nbs/export/03_vocabulary.ipynb #e422982e
+# %% ../../nbs/export/03_vocabulary.ipynb #99b56b8f
 def _tokens(tokenizer: Any, described: dict[str, Any], rows: int) -> tuple[list[str], list[TokenType]]:
     tokens, types = [f"[PAD{index}]" for index in range(rows)], [TokenType.UNUSED] * rows
     for token, index in described["model"]["vocab"].items():
@@ -106,15 +111,24 @@ def _tokens(tokenizer: Any, described: dict[str, Any], rows: int) -> tuple[list[
         if index < rows:
             tokens[index], types[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in described["added_tokens"]:
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        # llama.cpp leaves control tokens out of an answer, and must see these to find a tool call or reasoning.
+        is_hidden = added["special"] and not re.fullmatch(
+            r'<\|?(tool_call|tool_response|channel)\|?>(?<!\|channel\|>)|<\|"\|>', added["content"]
+        )
+        kind = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
+        kind = TokenType.NORMAL if not added["content"].strip("▁") else kind  # Gemma's runs of spaces
         if added["id"] < rows:  # one beyond them, such as a pad token, never reaches the model
             tokens[added["id"]], types[added["id"]] = added["content"], kind
     if described["model"].get("byte_fallback") and tokenizer.unk_token_id is not None:
         types[tokenizer.unk_token_id] = TokenType.UNKNOWN
     return tokens, types
 
-# %% ../../nbs/export/03_vocabulary.ipynb #a3885e80
-def _for_llama_cpp(template: str) -> str:
+# %% ../../nbs/export/03_vocabulary.ipynb #fb7d86cf
+def _for_llama_cpp(tokenizer: Any) -> str:
+    template: str = tokenizer.chat_template or ""
+    render = partial(tokenizer.apply_chat_template, [{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    if "enable_thinking" in template and render(tokenize=False) != render(tokenize=False, enable_thinking=True):
+        template = re.sub(r"\benable_thinking\b", "trained_thinking", template)
     # Its Jinja has no dict(), with which ftnb wraps a template that takes only parts.
     template = template.replace("dict(message, content=content)", "{'role': message.role, 'content': content}")
     if "== 'image' %}{{':'}}" in template:
@@ -123,7 +137,7 @@ def _for_llama_cpp(template: str) -> str:
         )
     return re.sub(r"\bdate_string\b", "trained_date", template)
 
-# %% ../../nbs/export/03_vocabulary.ipynb #9802867a
+# %% ../../nbs/export/03_vocabulary.ipynb #bcffbe6e
 def vocabulary(tokenizer: Any, rows: int, stop_ids: list[int], prompt: list[int]) -> Vocabulary:
     "Describes `tokenizer`, for a model with `rows` embeddings. `prompt` is any prompt's ids, as trained."
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -144,5 +158,5 @@ def vocabulary(tokenizer: Any, rows: int, stop_ids: list[int], prompt: list[int]
         adds_bos=[bos] == prompt[:1] == tokenizer.encode("a")[:1],
         adds_space=not splitter and _adds_space(tokenizer, prompt),
         strips_after_specials=stripping and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens),
-        template=_for_llama_cpp(tokenizer.chat_template or ""),
+        template=_for_llama_cpp(tokenizer),
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_job', 'load', 'without_overflow', 'launch', 'rank_main', 'train_since']
 
-# %% ../../nbs/launch/06_launch.ipynb #4acf6fc0
+# %% ../../nbs/launch/06_launch.ipynb #02b60924
 import os
 import sys
 import traceback
@@ -28,7 +28,7 @@ from ..distributed._process_group import is_rank, process_group
 from ..distributed._spawn import end_with_parent, rank_arguments, ranks_to_start
 from ..hardware._faults import preflight
 from ..hardware._machine import Hardware, detect
-from ..hardware._platform import time_limit
+from ..hardware._platform import runs_root, time_limit
 from ..inference._saved import forget_models
 from ._budget import within_budget
 from ._finish import finish
@@ -39,8 +39,10 @@ from ._resolve import ResolvedRun, Widening, job_start, resolve, store
 from ..models._load import Model
 from ..monitor._console import say
 from ..monitor._reporting import reporting
+from ..run._backup import backing_up
 from ..run._events import Emit, EndEvent, Listener, NoticeEvent, StartEvent
 from ..run._pause import pausing
+from ..run._restore import restore
 from ..run._resume import ResumePoint
 from ..scoring._memory_settings import free_memory, is_out_of_memory
 from ..training._checkpointer import Checkpointer, checkpoint_bytes
@@ -51,13 +53,14 @@ from ..training._setup import load_policy
 from ..training._state import Progress, load_state
 from ..training._step import TrainStep
 
-# %% ../../nbs/launch/06_launch.ipynb #b13309c3
+# %% ../../nbs/launch/06_launch.ipynb #90b7022b
 def make_job(config: Config, hardware: Hardware) -> Job:
     "Checks `config` and tokenizes its data."
     if not is_rank():
         ranks_to_start(config.fit, hardware)
     with process_group(config.fit, hardware) as (context, _):
         notify: Notify = say if context.is_main else lambda text: None
+        context.on_main(lambda: restore(config, runs_root(hardware), notify))
         return context.in_turns(lambda: checked_job(config, hardware, notify), turn=min(context.rank, 1))
 
 # %% ../../nbs/launch/06_launch.ipynb #b84d5d36
@@ -156,7 +159,14 @@ def _train(
             context.on_main(lambda: saver.finish(progress, control.notify))
         emit(EndEvent("paused" if control.pause_reason else "finished", progress.step, control.pause_reason))
 
-# %% ../../nbs/launch/06_launch.ipynb #87a1fb39
+# %% ../../nbs/launch/06_launch.ipynb #6e84cc19
+def _complete_backup(job: Job) -> None:
+    with backing_up(
+        job.folder, job.config.run.backup, lambda event: say(event.text) if isinstance(event, NoticeEvent) else None
+    ):
+        pass
+
+# %% ../../nbs/launch/06_launch.ipynb #3bc1017f
 def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
     "Carries the run on from wherever it stands. `started` is `time.monotonic()` at the call."
     notices: list[str] = []
@@ -164,16 +174,18 @@ def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
         with job.folder.claim():
             start = job_start(job, notices)
         if not start.finished:
-            run_ranks(rank_main, job.asked, job.folder, ranks, listeners, started)
-        return
+            return run_ranks(rank_main, job.asked, job.folder, ranks, listeners, started)
+        return _complete_backup(job)
     with process_group(job.config.fit, job.hardware) as (context, held):
         context.on_main(lambda: held.enter_context(job.folder.claim()))
         require_one_run(job.folder, job.config, job.identity, context)
         if (start := shared_start(lambda: job_start(job, notices), context)).finished:
-            return
+            return _complete_backup(job) if context.is_main else None
         emit = gathering(
             held.enter_context(reporting(job.folder, job.config, listeners)) if context.is_main else None, context
         )
+
+        emit = held.enter_context(backing_up(job.folder, job.config.run.backup if context.is_main else None, emit))
 
         def notify(text: str) -> None:
             emit(NoticeEvent(text))

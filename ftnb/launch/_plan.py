@@ -5,16 +5,23 @@
 # %% auto #0
 __all__ = ['make_plan']
 
-# %% ../../nbs/launch/10_plan.ipynb #a896a740
+# %% ../../nbs/launch/10_plan.ipynb #2607825c
+import json
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
 from .._errors import InputError
 from ..config._config import Config, with_defaults
+from ..data.chat._formatter import ChatFormatter
 from ..evaluation._held_out import config_data
+from ..export._forecast import forecast
 from ..hardware._faults import int8_fault
 from ..hardware._machine import GIB, Hardware, choose_precision, detect
 from ..hardware._named import FREE_PLATFORMS, named_machine
@@ -31,11 +38,11 @@ from ..planner._memory import Memory, capacity
 from ..planner._speed import Work
 from ..planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 
-# %% ../../nbs/launch/10_plan.ipynb #6917b969
+# %% ../../nbs/launch/10_plan.ipynb #935cd090
 def _workload(
     config: Config, asked: Config, model: ModelSpec, hardware: Hardware, notes: list[str]
-) -> tuple[ModelSpec, WorstCaseBatch, Work, int | None]:
-    "The run's model, worst batch, tokens and steps. Where the steps aren't known, the tokens are those of one."
+) -> tuple[ModelSpec, WorstCaseBatch, Work, int | None, ChatFormatter | None]:
+    "The run's model, worst batch, tokens, steps and formatter. If the steps aren't known, the tokens are one step's."
     workload = OBJECTIVES[config.objective].workload(config.preference)
     if not config.data.path:
         length, steps = config.data.nominal_length, config.train.steps
@@ -54,6 +61,7 @@ def _workload(
                 steps=steps or 1,
             ),
             steps,
+            None,
         )
     try:
         data = fitted_data(config, model, hardware, notes.append)
@@ -66,7 +74,13 @@ def _workload(
             schedule.total / schedule.per_epoch if model.train_vision else min(schedule.total / schedule.per_epoch, 1)
         )
         work = replace(work, picture_tokens=int(passes * pictures["count"] * pictures["mean_tokens"]))
-    return with_towers(config, model, data), worst_case(groups, schedule, workload), work, schedule.total
+    return (
+        with_towers(config, model, data),
+        worst_case(groups, schedule, workload),
+        work,
+        schedule.total,
+        data.formatter,
+    )
 
 # %% ../../nbs/launch/10_plan.ipynb #4dbcbf82
 def _memory_fields(memory: Memory | None) -> dict[str, Any]:
@@ -104,6 +118,17 @@ def _hosts(needed: int, devices: int) -> str:
         + "."
     )
 
+# %% ../../nbs/launch/10_plan.ipynb #a76925ff
+def _is_here(model: ModelSpec) -> bool:
+    "Whether its weights are in a folder, or all in the hub's cache."
+    if not (folder := Path(model.name).expanduser()).is_dir():
+        with suppress(HFValidationError):
+            if isinstance(config := try_to_load_from_cache(model.name, "config.json", revision=model.revision), str):
+                folder = Path(config).parent
+    if (index := folder / "model.safetensors.index.json").exists():
+        return all((folder / shard).exists() for shard in json.loads(index.read_bytes())["weight_map"].values())
+    return any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*"))
+
 # %% ../../nbs/launch/10_plan.ipynb #c664eac3
 def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if (finding := int8_fault(hardware, config.model.quant)) and finding.status == "fault":
@@ -113,21 +138,20 @@ def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if config.fit.devices != "auto" and 0 < len(hardware.gpus) < config.fit.devices:
         notes.append(f"fit.devices={config.fit.devices} is more GPUs than this machine has: it takes several like it.")
 
-# %% ../../nbs/launch/10_plan.ipynb #d48aa0ee
+# %% ../../nbs/launch/10_plan.ipynb #423a4575
 def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     "The plan of `config` on this machine, or on the one that `gpu` names."
     asked = config
     config, hardware, notes = with_defaults(config), detect() if gpu is None else named_machine(gpu), list[str]()
     _check(config, hardware, notes)
     shapes, name = meta_model(model := checked_model(config, notes.append)), model.name
-    model, worst, work, steps = _workload(config, asked, model, hardware, notes)
+    model, worst, work, steps, formatter = _workload(config, asked, model, hardware, notes)
     if config.train.budget:
         notes.append(f"train.budget may lower the steps, to what {config.train.budget} allows once some are timed.")
     choice, advice = planned(plan_request(config, model), hardware, worst, notes.append)
     setup, memory = choice.setup, choice.memory
     span, basis = hours(shapes, choice, hardware, work, here=gpu is None)
-    on_disk = any(file.suffix in (".safetensors", ".bin") for file in Path(name).expanduser().glob("*"))
-    costs = sizes(shapes, choice, hardware, config.run) | ({"download": 0} if on_disk else {})
+    costs = sizes(shapes, choice, hardware, config.run) | ({"download": 0} if _is_here(model) else {})
     notes += cautions(shapes, choice, hardware)
     if gpu is not None and memory and memory.offloaded and memory.fits:
         notes.append(_hosts(costs["host_ram"], setup.devices))
@@ -144,6 +168,8 @@ def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
         layers=len(decoder_layers(shapes)),
         capacity_gib=capacity(hardware, setup.devices) / GIB,
         time_basis=basis,
+        export_refusals=(exports := forecast(model, formatter)).refusals,
+        gguf_gib={dtype: size / GIB for dtype, size in exports.gguf_bytes.items()},
         advice=advice,
         notes=notes,
         **_memory_fields(memory),

@@ -15,7 +15,7 @@ from .._display import Lines, Table, View, ViewBlock, box
 from ..run._checkpoints import size_text
 from ..scoring._memory_settings import MemorySettings
 
-# %% ../../nbs/launch/11_plan_view.ipynb #d5523232
+# %% ../../nbs/launch/11_plan_view.ipynb #5be35ee2
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Plan(View):
     "What a run would take. Memory is for one device; what can't be known is None."
@@ -44,6 +44,8 @@ class Plan(View):
     download_gib: float = 0
     checkpoints_gib: float = 0
     export_gib: float = 0
+    gguf_gib: dict[str, float] = field(default_factory=dict)  # by type
+    export_refusals: dict[str, str] = field(default_factory=dict)  # why not, for each form that can't be written
     host_ram_gib: float = 0
     advice: list[str] = field(default_factory=list)  # changes, each of which would make it fit
     notes: list[str] = field(default_factory=list)
@@ -80,7 +82,18 @@ def _time(plan: Plan) -> str:
         return f"{_between(low, high)} hours, which is {launches}"
     return f"{_between(*plan.tokens_per_second)} tokens a second" if plan.tokens_per_second else "unknown"
 
-# %% ../../nbs/launch/11_plan_view.ipynb #6f1b9bba
+# %% ../../nbs/launch/11_plan_view.ipynb #e53cf4d7
+def _exports(plan: Plan) -> str:
+    possible = ", ".join(
+        form
+        for form in ("adapter" * (plan.trainable_parameters < plan.parameters), "merged", "gguf", "ollama")
+        if form and form not in plan.export_refusals
+    )
+    possible += f" (q4_k_m takes {_size(plan.gguf_gib['q4_k_m'])})" if plan.gguf_gib else ""
+    reasons = [f". NOT {' or '.join(plan.export_refusals)}: {why}" for why in plan.export_refusals.values()]
+    return possible + "".join(reasons[:1])
+
+# %% ../../nbs/launch/11_plan_view.ipynb #184b4a58
 def _rows(plan: Plan) -> dict[str, str]:
     fit = plan.fit
     spread = {"ddp": "a copy on each", "fsdp": "sharded"}[fit["strategy"]]
@@ -96,6 +109,7 @@ def _rows(plan: Plan) -> dict[str, str]:
         "Time": plan.fits is not False and f"{_time(plan)} ({plan.time_basis})",
         "Download": _size(plan.download_gib) if plan.download_gib else "none needed",
         "Disk": f"{_size(plan.checkpoints_gib)} for checkpoints, {_size(plan.export_gib)} more to export merged",
+        "Export": _exports(plan),
         "Host RAM": f"about {_size(plan.host_ram_gib)}",
     }
     return {name: value for name, value in rows.items() if value}

@@ -6,7 +6,7 @@
 __all__ = ['Model', 'OnWeight', 'no_progress_bars', 'quantisation', 'leading_layers', 'made_trainable', 'load_model', 'add_stops',
            'save_model']
 
-# %% ../../nbs/models/08_load.ipynb #48b75a40
+# %% ../../nbs/models/08_load.ipynb #268caecf
 import copy
 import logging
 import os
@@ -30,6 +30,7 @@ from .._hub import expanded, fetching
 from ..kernels._scaled import dense_weight, scale_products, widen_embeddings
 from ._adapters import adapter_tokens, add_adapters, load_adapter, untrained_tokens
 from ._experts import fill_experts, packable, scale_experts
+from ._portable import own_config, write_config
 from ._spec import ModelSpec, meta_model
 from ._stored import LazyTensor, loaded_names, processor_files, stored_tensors, unpacked
 from ._towers import drop_towers, unloaded_weights, with_towers_only
@@ -113,12 +114,18 @@ def _from_pretrained(spec: ModelSpec, shapes: PreTrainedModel, device: torch.dev
     model.name_or_path = model.config.name_or_path = source
     return model, report
 
-# %% ../../nbs/models/08_load.ipynb #05cb0ece
+# %% ../../nbs/models/08_load.ipynb #2af28e85
 def _save_whole(
-    model: Any, unloaded: dict[str, torch.Tensor], files: dict[str, bytes], save_directory: Any, **options: Any
+    model: Any,
+    own: dict[str, Any],
+    unloaded: dict[str, torch.Tensor],
+    files: dict[str, bytes],
+    save_directory: Any,
+    **options: Any,
 ) -> None:
     options["state_dict"] = unloaded | (options.get("state_dict") or model.state_dict())
     type(model).save_pretrained(model, save_directory, **options)
+    write_config(model.config, own, Path(save_directory))
     for name, content in files.items():
         Path(save_directory, name).write_bytes(content)
 
@@ -156,7 +163,7 @@ def _showing(shapes: PreTrainedModel, on_weight: OnWeight) -> Iterator[None]:
     ):
         yield
 
-# %% ../../nbs/models/08_load.ipynb #a6dfe97a
+# %% ../../nbs/models/08_load.ipynb #61db812b
 def _pretrained(spec: ModelSpec, device: torch.device, on_weight: OnWeight | None) -> PreTrainedModel:
     shapes, stored = meta_model(spec), dict[str, LazyTensor]()
     if spec.packs_experts and stacked_experts(shapes):
@@ -197,13 +204,13 @@ def _pretrained(spec: ModelSpec, device: torch.device, on_weight: OnWeight | Non
         source = expanded(spec.name)
         unloaded = unloaded_weights(shapes, unpacked(stored_tensors(source, spec.revision))[0]) if has_towers else {}
         files = {path.name: path.read_bytes() for path in processor_files(source, spec.revision, spec.own_tokenizer)}
-        model.save_pretrained = partial(_save_whole, model, unloaded, files)
+        model.save_pretrained = partial(_save_whole, model, own_config(spec), unloaded, files)
     drop_towers(model)
     for name, tower in spec.family.vision_towers(with_towers_only(spec)).items() if spec.train_vision else ():
         model.set_submodule(name, tower.to(device))
     return model  # type: ignore[no-any-return]
 
-# %% ../../nbs/models/08_load.ipynb #0281279a
+# %% ../../nbs/models/08_load.ipynb #eb6c36ba
 def _from_scratch(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     config = copy.deepcopy(spec.architecture)
     model = spec.family.loader(config).from_config(
@@ -211,7 +218,7 @@ def _from_scratch(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     )
     towers = spec.family.towers(model).items()
     unloaded = {key: t for name, own in towers for key, t in own.state_dict(prefix=f"{name}.").items()}
-    model.save_pretrained = partial(_save_whole, model, unloaded, {})
+    model.save_pretrained = partial(_save_whole, model, {}, unloaded, {})
     return drop_towers(model).to(device)  # type: ignore[no-any-return]
 
 # %% ../../nbs/models/08_load.ipynb #852d9c53

@@ -96,7 +96,7 @@ def own_code(source: str, revision: str | None) -> list[Path]:
         )
     return sorted(Path(folder).glob("*.py"))
 
-# %% ../../nbs/models/05_stored.ipynb #6c4272d6
+# %% ../../nbs/models/05_stored.ipynb #0650435a
 def processor_files(source: str, revision: str | None, with_tokenizer: bool) -> list[Path]:
     "Those of them that the model has."
     names = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
@@ -104,7 +104,7 @@ def processor_files(source: str, revision: str | None, with_tokenizer: bool) -> 
     with fetching(source, "model.name"):
         found = [
             fetch(name, _raise_exceptions_for_connection_errors=False)
-            for name in names + ["tokenizer.model"] * with_tokenizer
+            for name in names + ["tokenizer.model", "vocab.json", "merges.txt"] * with_tokenizer
         ]
     return [Path(path) for path in found if path]
 

@@ -107,7 +107,7 @@ def _progress(board: DashboardState) -> str:
     left = board.throughput.seconds_for(board.steps - board.step) if board.state != "finished" else None
     return words + (f", {duration_text(left)} left" if left else "")
 
-# %% ../../nbs/monitor/08_dashboard_view.ipynb #923c3e1c
+# %% ../../nbs/monitor/08_dashboard_view.ipynb #1de04060
 def _facts(board: DashboardState) -> dict[str, tuple[str, str]]:
     "A value and a remark, by name."
 
@@ -129,6 +129,10 @@ def _facts(board: DashboardState) -> dict[str, tuple[str, str]]:
             f"{duration_text(max(time.time() - when, 0))} ago" if when else "",
         ),
     }
+    if backup := board.last["backup"]:
+        copied, age = number(backup, "step"), time.time() - (number(backup, "saved") or 0)
+        remarks = [f"{duration_text(max(age, 0))} old"] * bool(copied) + ["failing"] * bool(backup.get("failing"))
+        facts["Backup"] = f"step {copied:,.0f}" if copied else "none yet", ", ".join(remarks)
     if "loss" not in board.last["eval"] and (reward := number(board.last["eval"], "reward")) is not None:
         facts = {"Held-out reward": (f"{reward:.3f}", "")} | facts
         del facts["Held-out loss"]

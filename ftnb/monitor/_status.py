@@ -19,7 +19,7 @@ from ._progress import how_to_go_on
 from ._throughput import Throughput
 from ..run._folder import RunFolder
 
-# %% ../../nbs/monitor/10_status.ipynb #ef06e16f
+# %% ../../nbs/monitor/10_status.ipynb #8e0d7f6f
 def run_status(path: Path) -> dict[str, Any]:
     "What `ftnb status --json` prints."
     folder = RunFolder(path)
@@ -35,10 +35,11 @@ def run_status(path: Path) -> dict[str, Any]:
         "tokens_per_second": throughput.tokens_per_second(),
         "seconds_left": throughput.seconds_for(now.steps - now.step) if now.steps and now.state != "finished" else None,
         "memory": next((event for event in reversed(events) if event["event"] == "memory"), None),
+        "backup": next((event for event in reversed(events) if event["event"] == "backup"), None),
         "result": str(result) if result else None,
     }
 
-# %% ../../nbs/monitor/10_status.ipynb #e02f13a0
+# %% ../../nbs/monitor/10_status.ipynb #2bc79496
 def status_lines(facts: dict[str, Any]) -> list[str]:
     def known(key: str, form: str) -> str | None:
         return None if facts[key] is None else form.format(facts[key])
@@ -53,6 +54,8 @@ def status_lines(facts: dict[str, Any]) -> list[str]:
         "speed": known("tokens_per_second", "{:,.0f} tokens/s"),
         "time left": facts["seconds_left"] and duration_text(facts["seconds_left"]),
         "checkpoint": known("checkpoint", "step {:,}") or "none",
+        "backup": (backup := facts["backup"])
+        and (f"step {backup['step']:,}" if backup["step"] else "none") + ", failing" * backup["failing"],
         "result": facts["result"],
         "last heard": facts["updated"] and f"{duration_text(max(time.time() - facts['updated'], 0))} ago",
     }

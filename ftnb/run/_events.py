@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LogEntry', 'Listener', 'Emit', 'Event', 'StartEvent', 'StepEvent', 'EvalEvent', 'SamplesEvent', 'CheckpointEvent',
-           'NoticeEvent', 'EndEvent', 'redacted', 'as_logged', 'EventWriter', 'parsed', 'EventReader']
+           'BackupEvent', 'NoticeEvent', 'EndEvent', 'redacted', 'as_logged', 'EventWriter', 'parsed', 'EventReader']
 
 # %% ../../nbs/run/00_events.ipynb #c27a30cd
 import json
@@ -98,6 +98,14 @@ class CheckpointEvent(Event):
     kind = "checkpoint"
     step: int
     seconds: float
+
+# %% ../../nbs/run/00_events.ipynb #7a7b53eb
+@dataclass(frozen=True)
+class BackupEvent(Event):
+    kind = "backup"
+    step: int | None  # the newest that is whole in the backup
+    saved: float | None  # when that was saved, in seconds since 1970
+    failing: bool = False
 
 # %% ../../nbs/run/00_events.ipynb #acad5238
 @dataclass(frozen=True)

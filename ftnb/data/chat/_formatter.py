@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_ends', 'ChatFormatter', 'load_tokenizer']
 
-# %% ../../../nbs/data/chat/04_formatter.ipynb #9d4bb8ca
+# %% ../../../nbs/data/chat/04_formatter.ipynb #4a6664d1
 import copy
 import json
 import math
@@ -19,6 +19,7 @@ from typing import Any, Literal, Self
 from ..._errors import InputError
 from ...config._config import Config
 from ...config._data import DataSettings, RoleTemplates
+from ._portable import make_tokenizer_portable
 from ._spans import RenderedChat, SpanFinder
 from ftnb.data.chat._templates import (
     ANSWER,
@@ -90,7 +91,7 @@ def without_ends(answer: str, ends: tuple[str, ...]) -> str:
 # %% ../../../nbs/data/chat/04_formatter.ipynb #b9e29c0d
 _SAVED_RULES = {"roles", "unknown_roles", "system_marker", "special_tokens"}  # the rest are in the template
 
-# %% ../../../nbs/data/chat/04_formatter.ipynb #04c4414a
+# %% ../../../nbs/data/chat/04_formatter.ipynb #f0d20e51
 class ChatFormatter:
     """Writes conversations as a model's tokens, for training and for generation.
 
@@ -220,6 +221,7 @@ class ChatFormatter:
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.chat_template = self._template.source
         tokenizer.save_pretrained(fspath(folder))
+        make_tokenizer_portable(Path(folder))
         for name, content in self._pictures.processing.files.items() if self._pictures.are_trained_on else ():
             Path(folder, name).write_text(content, "utf-8")
         rules = self._data.model_dump(include=_SAVED_RULES) | {"stop_ids": self.stop_ids}

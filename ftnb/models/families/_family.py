@@ -30,7 +30,7 @@ class Sight:
     token_types: str | None = None  # the input that tells the model where the pictures are
     both_ways: Callable[[Any], str | None] = lambda config: None  # all layers, or the sliding ones, see a picture whole
 
-# %% ../../../nbs/models/families/00_family.ipynb #5a30feec
+# %% ../../../nbs/models/families/00_family.ipynb #85249765
 @dataclass(frozen=True)
 class ModelFamily:
     "The defaults suit a model that nothing is known of."
@@ -44,7 +44,7 @@ class ModelFamily:
     default_layer_kind: str = "full_attention"  # where its config lists none
     separates_by_position: bool = False  # its own attention keeps packed rows apart, going by `position_ids`
     padded: bool = False  # flat rows aren't worth trying
-    gguf: str | None = None  # llama.cpp's name for it, if ftnb can write that
+    gguf: str | None = None  # of a text model: llama.cpp's name for it, if ftnb can write that
     sight: Sight | None = None
 
     def loader(self, config: PreTrainedConfig) -> Any:

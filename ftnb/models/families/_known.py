@@ -14,12 +14,11 @@ from torch import nn
 
 from ._family import ModelFamily, Sight
 
-# %% ../../../nbs/models/families/01_known.ipynb #55072932
+# %% ../../../nbs/models/families/01_known.ipynb #a53394ae
 _BY_POSITION = """
     apertus arcee bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 glm glm4_moe
     gpt2 gpt_bigcode gpt_neox gptj granite granitemoe helium hunyuan_v1_dense hunyuan_v1_moe minimax_m2 ministral
-    ministral3 mixtral nanochat nemotron olmo olmo2 olmo3 olmoe phi phimoe qwen2_moe seed_oss smollm3 stablelm
-    starcoder2
+    mixtral nanochat nemotron olmo olmo2 olmo3 olmoe phi phimoe qwen2_moe seed_oss stablelm starcoder2
 """
 
 # %% ../../../nbs/models/families/01_known.ipynb #a1674a9e
@@ -78,30 +77,33 @@ _GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
 _GEMMA_3N = replace(_GEMMA, unquantised=r"altup\.\w+_coefs$|embed_(vision|audio)\.")
 _QWEN_3_5 = ModelFamily(overflows_fp16=True)
 
-# %% ../../../nbs/models/families/01_known.ipynb #04c33393
+# %% ../../../nbs/models/families/01_known.ipynb #ec20b007
 FAMILIES = {
     **dict.fromkeys(_BY_POSITION.split(), ModelFamily(separates_by_position=True)),
     "gemma3": replace(_GEMMA, sight=_GEMMA_3_SIGHT),
-    "gemma3_text": _GEMMA,
+    "gemma3_text": replace(_GEMMA, gguf="gemma3"),
     "gemma3n": replace(_GEMMA_3N, separates_by_position=False, takes_new_tokens=False),
     "gemma3n_text": _GEMMA_3N,
     "gemma4": replace(_GEMMA, tower_names=("embed_audio",), sight=_GEMMA_4_SIGHT),
-    "gemma4_text": _GEMMA,
+    "gemma4_text": replace(_GEMMA, gguf="gemma4"),
     "glm4": ModelFamily(separates_by_position=True, overflows_fp16=True),
-    "gpt_oss": ModelFamily(overflows_fp16=True),
-    "granitemoehybrid": ModelFamily(mixer_names=("mamba",)),
-    "idefics3": ModelFamily(gguf="llama", sight=_IDEFICS_SIGHT),
-    "lfm2": ModelFamily(mixer_names=("conv",)),
+    "gpt_oss": ModelFamily(overflows_fp16=True, gguf="gpt_oss"),
+    "granitemoehybrid": ModelFamily(mixer_names=("mamba",), gguf="granite_hybrid"),
+    "idefics3": ModelFamily(sight=_IDEFICS_SIGHT),
+    "lfm2": ModelFamily(mixer_names=("conv",), gguf="lfm2"),
     "llama": ModelFamily(separates_by_position=True, gguf="llama"),
+    "ministral3": ModelFamily(separates_by_position=True, gguf="mistral3"),
     "mistral": ModelFamily(separates_by_position=True, gguf="llama"),
     "mistral3": ModelFamily(sight=_MISTRAL_SIGHT),
     "phi3": ModelFamily(separates_by_position=True, gguf="phi3"),
     "qwen2": ModelFamily(separates_by_position=True, gguf="qwen2"),
     "qwen3": ModelFamily(separates_by_position=True, gguf="qwen3"),
     "qwen3_5": replace(_QWEN_3_5, sight=_QWEN_SIGHT),
-    "qwen3_5_text": _QWEN_3_5,
-    "qwen3_moe": ModelFamily(separates_by_position=True, overflows_fp16=True),
+    "qwen3_5_text": replace(_QWEN_3_5, gguf="qwen35"),
+    "qwen3_moe": ModelFamily(separates_by_position=True, overflows_fp16=True, gguf="qwen3moe"),
     "qwen3_vl": ModelFamily(sight=_QWEN_SIGHT),
+    "qwen3_vl_text": ModelFamily(gguf="qwen3"),  # on text alone, its three kinds of position are one
+    "smollm3": ModelFamily(separates_by_position=True, gguf="smollm3"),
     "wersa": ModelFamily(default_layer_kind="linear_attention", padded=True),
 }
 

@@ -1,0 +1,273 @@
+"""`run.backup`: a run outlives its disk."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import fsspec
+import huggingface_hub
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+import ftnb
+from ftnb import InputError
+from ftnb.monitor._dashboard import RunFollower
+from ftnb.run._folder import RunFolder
+
+
+@pytest.fixture
+def settings(tiny, sums):
+    return ftnb.Config(
+        model={"name": tiny, "precision": "fp32"},
+        data={"path": sums, "eval_size": 4},
+        lora={"dropout": 0.1},
+        train={"steps": 9, "batch_size": 4, "lr": 1e-2},
+        run={"output": "run", "backup": "backup", "save_every": 2, "eval_every": 3, "report_time": 0},
+    )
+
+
+@pytest.fixture
+def unbroken(settings):
+    return ftnb.train(settings, run={"output": "unbroken", "backup": None})
+
+
+def weights(run):
+    return (run.result / "adapter_model.safetensors").read_bytes()
+
+
+def backed_up(name="run"):
+    return Path("backup", name, "adapter/adapter_model.safetensors").read_bytes()
+
+
+def paused_at(step, config):
+    def stop(event):
+        if event["event"] == "start":
+            stop.folder = RunFolder(event["output"])
+        elif event["event"] == "step" and event["step"] == step:
+            stop.folder.request_stop()
+
+    return ftnb.train(config, listeners=[stop])
+
+
+def lose_the_disk():
+    for folder in ("runs", "run", os.environ["FTNB_CACHE"]):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.mark.parametrize("output", [None, "run"])
+def test_a_run_whose_disk_is_lost_ends_as_an_unbroken_one(settings, unbroken, output):
+    name = paused_at(5, config := settings.replace(run={"output": output})).path.name
+    lose_the_disk()
+    run = ftnb.train(config)
+    assert [start["step"] for start in run.metrics("start")] == [0, 5]
+    assert weights(run) == weights(unbroken) == backed_up(name)
+    assert [step["loss"] for step in run.metrics()] == [step["loss"] for step in unbroken.metrics()]
+    assert len(list(Path("backup", name, "checkpoints").iterdir())) == 2
+    (follower := RunFollower(RunFolder(run.path))).update()
+    assert "Backup: step 9" in follower.still()["text/plain"]
+
+    lose_the_disk()
+    again = ftnb.train(config)
+    assert (again.status, len(again.metrics("start")), weights(again)) == ("finished", 2, weights(unbroken))
+    assert (again.path / "best").exists()
+
+
+def test_a_damaged_copy_is_passed_over(settings, unbroken, capsys):
+    paused_at(3, settings), paused_at(5, settings)
+    file = Path("backup/run/checkpoints/step-5/adapter_model.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"\0\0\0\1")
+    lose_the_disk()
+    run = ftnb.train(settings)
+    assert "Skipped the damaged run/checkpoints/step-5" in capsys.readouterr().out
+    assert run.metrics("start")[-1]["step"] in (3, 4)
+    assert weights(run) == weights(unbroken)
+
+
+def test_a_failing_backup_leaves_training_and_the_last_good_copy_alone(settings, monkeypatch, capsys):
+    paused_at(3, settings)
+    opened = LocalFileSystem._open
+
+    def full(self, path, mode="rb", **options):
+        if "w" in mode and path.endswith(".safetensors"):
+            raise OSError("no room, with hf_" + "a" * 30)
+        return opened(self, path, mode, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, "_open", full)
+        run = ftnb.train(settings)
+    said = capsys.readouterr().out
+    assert run.status == "finished" and "no room" in said and "not up to date" in said and "hf_a" not in said
+    assert run.metrics("backup")[-1]["failing"]
+    assert Path("backup/run/checkpoints/step-3/ftnb-seal.json").exists() and not Path("backup/run/adapter").exists()
+    ftnb.train(settings)
+    assert backed_up() == weights(run)
+
+
+def test_training_never_waits_for_a_slow_backup(settings, monkeypatch):
+    has_ended, opened = threading.Event(), LocalFileSystem._open
+
+    def stalled(self, path, mode="rb", **options):
+        assert "w" not in mode or not path.endswith(".safetensors") or has_ended.wait(120)
+        return opened(self, path, mode, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "_open", stalled)
+    run = ftnb.train(settings, run={"keep": 1}, listeners=[lambda event: event["event"] == "end" and has_ended.set()])
+    assert not any(event["failing"] for event in run.metrics("backup"))
+    assert backed_up() == weights(run)
+
+
+def test_another_runs_backup_is_never_replaced_unasked(settings):
+    before, slower = weights(ftnb.train(settings)), settings.replace(train={"lr": 1e-3})
+    lose_the_disk()
+    with pytest.raises(InputError, match=r"train\.lr was"):
+        ftnb.train(slower)
+    ftnb.train(slower, run={"output": "other/run", "backup": None})
+    with pytest.raises(InputError, match="holds another run"):
+        ftnb.train(slower, run={"output": "other/run"})
+    assert backed_up() == before
+    assert before != weights(ftnb.train(slower, run={"start_over": True})) == backed_up()
+
+
+def test_a_backup_that_cant_be_read_stops_only_a_run_with_nothing_on_this_disk(settings, monkeypatch, capsys):
+    paused_at(3, settings)
+
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(LocalFileSystem, "ls", unreachable)
+    assert ftnb.train(settings).status == "finished" and "Carrying on from this disk" in capsys.readouterr().out
+    lose_the_disk()
+    with pytest.raises(InputError, match="Can't read the backup in backup: ConnectionError: no route"):
+        ftnb.train(settings)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("memory://key:hunter2@bucket/runs", "can't be that. Leave the credentials out"),
+        ("nowhere://bucket", "Protocol not known"),
+        ("hf://you/model", "must be a bucket"),
+        ("run/copy", "lie in it"),
+        (".", "the run folder itself"),
+    ],
+)
+def test_bad_addresses(settings, address, message):
+    with pytest.raises(InputError, match=message):
+        ftnb.train(settings, run={"backup": address})
+    assert not Path("run").exists()
+
+
+def test_a_bucket_is_made_private_and_a_public_one_is_refused(settings, monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        huggingface_hub.HfApi, "create_bucket", lambda _, name, *, private, exist_ok: made.append((name, private))
+    )
+    monkeypatch.setattr(huggingface_hub.HfApi, "bucket_info", lambda *_: SimpleNamespace(private=False))
+    with pytest.raises(InputError, match="you/runs is public"):
+        ftnb.train(settings, run={"backup": "hf://buckets/you/runs/first"})
+    assert made == [("you/runs", True)]
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS isn't on the PATH (see .ci/run)")
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    (home := tmp_path / "weed").mkdir()
+    key = {"accessKey": "tester", "secretKey": "only-on-loopback"}
+    (home / "s3.json").write_text(
+        json.dumps({"identities": [{"name": "t", "credentials": [key], "actions": ["Admin"]}]})
+    )
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        f"-dir={home}",
+        f"-s3.config={home}/s3.json",
+    ]
+    command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", "-volume.max=50"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    server = subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    environment = {
+        "AWS_ACCESS_KEY_ID": key["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": key["secretKey"],
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in (
+        environment | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "NO_PROXY": "127.0.0.1"}
+    ).items():
+        monkeypatch.setenv(name, value)
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", ports["s3.port"])) == 0
+
+    try:
+        deadline = time.monotonic() + 120
+        while not is_listening():
+            assert server.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        (files := fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)).mkdir("bucket")
+        files.pipe("bucket/ready", b"1")
+        yield files
+    finally:
+        server.kill()
+        server.wait()
+
+
+KILLED_IN_AN_UPLOAD = """
+import os, signal, sys, time, s3fs, ftnb
+
+(step, file), commit = sys.argv[1:], s3fs.S3File.commit
+
+def commit_or_die(self):
+    if f"checkpoints/step-{step}/" in self.path and self.path.endswith(file):
+        self.fs.call_s3("create_multipart_upload", Bucket=self.bucket, Key=self.key)  # as a large file leaves behind
+        os.kill(os.getpid(), signal.SIGKILL)
+    commit(self)
+
+def in_step_with_the_backup(event):
+    if event["event"] == "step" and event["step"] % 2 and event["step"] > 1:
+        seal = f"bucket/runs/run/checkpoints/step-{event['step'] - 1}/ftnb-seal.json"
+        while not s3fs.S3FileSystem(use_listings_cache=False).exists(seal):
+            time.sleep(0.05)
+
+s3fs.S3File.commit = commit_or_die
+ftnb.train("run.yaml", listeners=[in_step_with_the_backup])
+"""
+
+
+def test_kills_during_uploads_to_a_real_s3_server(settings, unbroken, s3):
+    Path("run.yaml").write_text(settings.replace(run={"backup": "s3://bucket/runs"}).to_yaml())
+    for step, file in [(4, "adapter_model.safetensors"), (8, "ftnb-seal.json.partial")]:
+        killed = subprocess.run(
+            [sys.executable, "-c", KILLED_IN_AN_UPLOAD, str(step), file], capture_output=True, timeout=300
+        )
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        lose_the_disk()
+    assert s3.list_multipart_uploads("bucket")
+    run = ftnb.train("run.yaml")
+    assert [start["step"] for start in run.metrics("start")] == [0, 2, 6]
+    assert weights(run) == weights(unbroken) == s3.cat("bucket/runs/run/adapter/adapter_model.safetensors")
+    assert len({path.split("/")[4] for path in s3.find("bucket/runs/run/checkpoints")}) == 2
+    assert not s3.list_multipart_uploads("bucket")
+    assert not [file for file in run.path.rglob("*") if file.is_file() and b"only-on-loopback" in file.read_bytes()]
