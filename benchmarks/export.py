@@ -34,6 +34,11 @@ EXPORTS = {
     "llama.cpp q8_0": ("gguf", {"dtype": "q8_0"}, in_llama_cpp),
     "Ollama f16": ("ollama", {}, lambda folder, trial: in_ollama(folder / "model-f16.gguf", trial)),
     "llama.cpp q4_k_m": ("gguf", {"dtype": "q4_k_m"}, in_llama_cpp),
+    "Ollama q4_k_m": (
+        "ollama",
+        {"dtype": "q4_k_m"},
+        lambda folder, trial: in_ollama(folder / "model-q4_k_m.gguf", trial),
+    ),
     "merged --original": ("merged", {"original": True}, in_transformers),
 }
 
@@ -51,6 +56,7 @@ def main():
     parser.add_argument("run")
     parser.add_argument("--rows", type=int, default=30)
     parser.add_argument("--data", help="rows to score, in place of the run's held-out ones")
+    parser.add_argument("--only", default="", help="only the exports with this in their names")
     options = parser.parse_args()
     run, folder = ftnb.Run(options.run), RunFolder(options.run)
     data = (
@@ -64,7 +70,7 @@ def main():
     print(score("as trained", cases, heard, formatter.tokenizer), flush=True)
     del model
     forget_models()
-    for name, (to, settings, engine) in EXPORTS.items():
+    for name, (to, settings, engine) in (item for item in EXPORTS.items() if options.only in item[0]):
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 with redirect_stdout(io.StringIO()):

@@ -372,7 +372,7 @@ def test_a_model_trained_to_call_tools_calls_them_in_both(tiny, capsys):
         run={"output": "run", "report_time": 0},
     )
     run.export("ollama")
-    checked = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Checked in")]
+    checked = [line for line in capsys.readouterr().out.splitlines() if "Checked in" in line]
     assert len(checked) == 2 and all("the same tool calls for 2 of 2" in line for line in checked)
     cases = [EvalPrompt("", [{"role": "user", "content": "99?"}], [0] * 400, tools=tools)]
     for engine in (in_llama_cpp, in_ollama):
