@@ -72,7 +72,7 @@ $(READY): settings.ini constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# Colab's ipywidgets, beside the current one: the form is tested under both.
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0 jupyterlab_widgets==1.1.11
 	@# And transformers 4, in which servers load merged models.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/transformers4 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.2 peft==0.17.1
 	touch $@

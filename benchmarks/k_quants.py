@@ -47,7 +47,8 @@ def main(path, *dtypes):
             with redirect_stdout(io.StringIO()):
                 return run.export("gguf", f"{folder}/{dtype}.gguf", dtype=dtype, check=False)
 
-        exact = {each.name: each.data for each in gguf.GGUFReader(wide := exported("f32")).tensors}
+        wide = exported("f32")
+        exact = {each.name: each.data for each in gguf.GGUFReader(wide).tensors}
         for dtype in dtypes or ("q4_k_m", "q5_k_m", "q6_k"):
             subprocess.run(["llama-quantize", wide, theirs, dtype.upper()], capture_output=True, check=True)
             own, other = errors(ours := exported(dtype), exact), errors(theirs, exact)

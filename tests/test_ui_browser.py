@@ -15,16 +15,19 @@ import nbformat
 import psutil
 import pytest
 
+WIDGETS_7 = Path(sys.prefix, "ipywidgets7")
+
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH: on Debian, apt-get install chromium")
-SLOW = 240_000
+SLOW = int(os.environ.get("WAIT", 240)) * 1000
 THEME = "document.body.dataset.jpThemeName"
 CELLS = [
     "import ftnb\n\n"
-    "form = ftnb.configure(model='tiny', method='full', train={'steps': 600, 'batch_size': 4, 'lr': 3e-3})\nform",
-    "run = ftnb.train(form.config, train={'steps': 620})",
+    "form = ftnb.configure(model='tiny', method='full', train={'steps': 300, 'batch_size': 4, 'lr': 3e-3})\nform",
+    "(run := ftnb.train(form.config, train={'steps': 320}))",
     "run.watch()",
+    "__import__('ipywidgets').__version__",
 ]
 # Until the test has paused it, the form's launch takes a second a step, so no machine finishes before the click.
 BRAKE = """
@@ -38,8 +41,15 @@ if "train" in sys.orig_argv:
 """
 
 
+@pytest.fixture(params=["8", "7.7"])
+def widgets(request):
+    if request.param == "7.7" and not WIDGETS_7.is_dir():
+        pytest.skip("ipywidgets 7.7 is not in .venv/ipywidgets7, where make puts it")
+    return request.param
+
+
 @pytest.fixture
-def lab(tmp_path, tiny):
+def lab(tmp_path, tiny, widgets):
     """The address of a notebook in a JupyterLab of its own, on loopback."""
     work, token = tmp_path / "work", secrets.token_hex()
     shutil.copytree(tiny, work / "tiny")
@@ -47,6 +57,7 @@ def lab(tmp_path, tiny):
     (work / "words.csv").write_text("english,french\n" + "".join(rows))
     faults = ["came broken", "is late", "never came, and nobody answers", "came with a part missing", "is wrong"]
     orders = [{"prompt": f"Order {n} {faults[n % 5]}.", "response": f"Refund for order {n}."} for n in range(100, 400)]
+    orders[7]["response"] = ""
     (work / "orders.jsonl").write_text("".join(json.dumps(row) + "\n" for row in orders))
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
@@ -58,7 +69,9 @@ def lab(tmp_path, tiny):
     options += [f"--MappingKernelManager.kernel_info_timeout={SLOW // 1000}"]
     (brake := tmp_path / "brake").mkdir()
     (brake / "sitecustomize.py").write_text(BRAKE)
-    path = os.pathsep.join(filter(None, [str(brake), os.environ.get("PYTHONPATH")]))
+    old = str(WIDGETS_7) * (widgets == "7.7")
+    own |= {"JUPYTER_PATH": f"{old}/share/jupyter"} if old else {}
+    path = os.pathsep.join(filter(None, [str(brake), old, os.environ.get("PYTHONPATH")]))
     environment = os.environ | own | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
     with (tmp_path / "lab.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options]
@@ -114,74 +127,130 @@ def says(part, words):
     playwright.expect(part).to_contain_text(words, timeout=SLOW)
 
 
-def test_a_new_user_trains_pauses_resumes_and_compares(page, tmp_path):
-    form = run_cell(page, 0)
-    status, board = form.locator(".ftnb-status"), form.locator(".jupyter-widgets .ftnb-board")
-    start, pause, resume = (form.get_by_role("button", name=name, exact=True) for name in ("Start", "Pause", "Resume"))
-    says(status, "choose the data")
-    look(page, "1-empty", form)
+def press(form, name):
+    """From the keyboard."""
+    (button := form.get_by_role("button", name=name, exact=True)).and_(form.locator(":enabled")).focus()
+    button.press("Enter")
 
+
+def downloaded(page, link):
+    with page.expect_download() as download:
+        link.click()
+    return Path(download.value.path()).read_bytes()
+
+
+def choose_the_data(page, form):
+    look(page, "1-empty", form)
     form.locator(".ftnb-pick-data select").select_option(label="words.csv")
     says(form, "Choose the columns below")
-    look(page, "2-columns", form)
-    form.locator(".ftnb-pick-prompt select").select_option(label="english")
-    form.locator(".ftnb-pick-response select").select_option(label="french")
+    look(page, "1-columns", form)
+    form.locator(".ftnb-role select").first.select_option(label="What the user says")
+    form.locator(".ftnb-role select").last.select_option(label="The answer to learn")
     says(form.locator("mark").last, "<script>window.hacked=1</script> 0")
     assert page.evaluate("window.hacked") is None
     form.locator(".ftnb-pick-data select").select_option(label="orders.jsonl")
     says(form.locator("mark").last, "Refund for order 100")
+    says(form, re.compile("line 8.*Order 107.*Left out: no answer"))
+    look(page, "1-data", form)
+    page.set_viewport_size({"width": 480, "height": 2000})
+    look(page, "1-narrow", form)
+    page.set_viewport_size({"width": 1100, "height": 2000})
+
+
+def train_pause_and_resume(page, form, place):
+    status, board = form.locator(".ftnb-status"), form.locator(".ftnb-form .ftnb-board")
+    press(form, "Next: Train")
     says(form, "It fits")
     says(status, "Ready.")
-    look(page, "3-preview", form)
-
+    look(page, "2-ready", form)
     limit = form.locator(".ftnb-run-time_limit")
     limit.locator("input").fill("11:30")
     limit.locator("input").press("Enter")
     says(limit, "Use a time with its unit")
-    playwright.expect(start).to_be_disabled()
-    form.get_by_text("More settings:").click()
-    look(page, "4-bad-value", form)
-    form.get_by_text("More settings:").click()
+    playwright.expect(form.get_by_role("button", name="Start", exact=True)).to_be_disabled()
+    form.get_by_role("button", name="More settings").click()
+    look(page, "2-bad-value", form)
+    form.get_by_role("button", name="More settings").click()
     limit.locator("input").fill("2h")
     limit.locator("input").press("Enter")
 
-    start.click()
+    press(form, "Start")
     says(status, "Starting")
-    look(page, "5-starting", form)
     curve = "document.querySelector('.ftnb-board img')?.src"
     drawn = page.wait_for_function(curve).json_value()
     page.wait_for_function(f"drawn => {curve} != drawn", arg=drawn)
-    pause.click()
+    press(form, "Pause")
     says(status, "Paused and saved")
     says(board, "Paused")
-    look(page, "6-paused", form)
-    (log,) = tmp_path.glob("work/runs/*/metrics.jsonl")
-    assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 600
+    look(page, "2-paused", form)
+    (log,) = place.glob("work/runs/*/metrics.jsonl")
+    assert 0 < json.loads(log.read_text().splitlines()[-1])["step"] < 300
 
-    shutil.rmtree(tmp_path / "brake")
-    resume.click()
-    says(board, re.compile(r"step [2-6]\d\d of 600"))
-    look(page, "7-running", form)
+    shutil.rmtree(place / "brake")
+    press(form, "Resume")
     says(status, "Finished")
-    says(board, "step 600 of 600")
+    says(board, "step 300 of 300")
     events = [json.loads(line) for line in log.read_text().splitlines()]
-    assert [event["step"] for event in events if event["event"] == "step"] == list(range(1, 601))
+    assert [event["step"] for event in events if event["event"] == "step"] == list(range(1, 301))
     assert [event["status"] for event in events if event["event"] == "end"] == ["paused", "finished"]
+    look(page, "2-finished", form)
+    return log.parent
 
+
+def judge(page, form):
+    press(form, "Next: Judge")
+    says(form.locator(".ftnb-report"), "The same prompts, before and after")
     panel = form.locator(".ftnb-compare")
     panel.locator("textarea").fill("Order 512 came broken.")
     panel.locator("input").fill("30")
     panel.get_by_role("button", name="Compare").click()
     says(panel, re.compile(r"Before training.+hadn't ended.+After trainingRe", re.DOTALL))
-    look(page, "8-finished", form)
+    look(page, "3-judge", form)
+
+
+def take_it(page, form, run):
+    press(form, "Next: Take it")
+    says(form.locator(".ftnb-form-choice"), re.compile(r"vLLM\s\(\d"))
+    form.locator(".ftnb-form-choice select").select_option(label="GGUF: for llama.cpp and LM Studio")
+    says(form, "llama-cli -m model-q4_k_m.gguf")
+    press(form, "Make the file")
+    link = form.get_by_role("link", name="Download model-q4_k_m.gguf")
+    assert downloaded(page, link) == (run / "gguf-q4_k_m/model-q4_k_m.gguf").read_bytes()
+    says(form, re.compile("hecked in llama.cpp"))
+    with page.expect_file_chooser() as chooser:
+        form.get_by_role("button", name="Upload a file").click()
+    chooser.value.set_files({"name": "new.csv", "mimeType": "text/csv", "buffer": b"prompt\nOrder 512 is late.\n"})
+    labelled = downloaded(page, form.get_by_role("link", name="Download new-labelled.csv"))
+    assert b"Order 512 is late.,Re" in labelled
+    look(page, "4-take", form)
+
+
+def test_a_new_user_goes_from_a_file_to_a_downloaded_model(page, tmp_path, widgets):
+    form = run_cell(page, 0)
+    choose_the_data(page, form)
+    run = train_pause_and_resume(page, form, tmp_path)
+    judge(page, form)
+    take_it(page, form, run)
+    says(run_cell(page, 3), f"'{widgets}.")
+    if widgets == "7.7":  # what follows has no widgets
+        return
 
     for index in (1, 2):  # in the kernel itself, and then as a viewer
         output = run_cell(page, index)
-        says(output.locator(".ftnb-board"), re.compile("Finished.*step 620 of 620"))
-        playwright.expect(output.locator(".ftnb-png")).to_be_hidden()
-        look(page, f"9-cell-{index}", output)
+        says(output.locator(".ftnb-board"), re.compile("Finished.*step 320 of 320"))
+        says(output, "The same prompts" if index == 1 else "Finished")
+        playwright.expect(output.locator("img")).to_have_count(1)
+        look(page, f"5-cell-{index}", output)
     page.evaluate("() => { window.jupyterapp.shell.currentWidget.context.save().then(() => { window.saved = true }) }")
     page.wait_for_function("window.saved")  # evaluate would wait for ever behind a dialog
-    for cell in nbformat.read(tmp_path / "work/visit.ipynb", 4).cells:
+    for cell in nbformat.read(tmp_path / "work/visit.ipynb", 4).cells[:3]:
         (saved,) = [output.data for output in cell.outputs if "image/png" in output.get("data", {})]
-        assert saved["text/plain"].startswith("Finished at step 6")
+        assert saved["text/plain"].startswith("Finished at step 3")
+
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.reload()
+    reopened = page.locator(".jp-CodeCell").first.locator(".jp-OutputArea")
+    playwright.expect(reopened.get_by_text("Run this cell to open it again")).to_be_visible(timeout=SLOW)
+    playwright.expect(reopened.locator(".ftnb-board")).to_be_visible()
+    playwright.expect(reopened.locator(".jp-OutputArea-child").first).to_be_hidden()
+    look(page, "6-reopened", reopened)

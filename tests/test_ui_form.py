@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import ipywidgets as w
 import psutil
@@ -18,9 +19,10 @@ import ftnb
 from ftnb.config._messages import fields
 from ftnb.config._pairs import from_arguments
 from ftnb.run._folder import RunFolder
-from ftnb.ui import _checker, _form, _launcher
-from ftnb.ui._fields import widgets_in
+from ftnb.ui import _downloads, _form, _launcher, _worker
+from ftnb.ui._fields import UP_FRONT
 from ftnb.ui._texts import as_command
+from ftnb.ui._widgets import widgets_in
 
 WIDGETS_7 = Path(__file__).parents[1] / ".venv/ipywidgets7"
 SCRIPT = "<script>alert(1)</script>"
@@ -39,10 +41,10 @@ def _close_forms():
 @pytest.fixture
 def unchecked(monkeypatch):
     """Checks are asked for and never answered, as if they were very slow."""
-    monkeypatch.setattr(_checker.Checker, "_send", lambda self: None)
+    monkeypatch.setattr(_worker.Worker, "_send", lambda self: None)
 
 
-def until(condition, seconds=240):
+def until(condition, seconds=int(os.environ.get("WAIT", 240))):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
@@ -59,7 +61,7 @@ def button(form, label):
 
 def enabled(form):
     with form._turn:  # never half way through a redraw
-        return [label for label in ("Start", "Pause", "Resume") if not button(form, label).disabled]
+        return [each.description for each in form._controls.widget.children[0].children[:3] if not each.disabled]
 
 
 def html(widget):
@@ -67,9 +69,32 @@ def html(widget):
         return "".join(each.value for each in widgets_in(widget) if isinstance(each, w.HTML))
 
 
-def answer(form, **findings):
-    form._checker.findings = findings
+def answer(form, **parts):
+    form._checker.parts = parts | {"done": True}
     form._act()
+
+
+def upload(widget, name, content):
+    about = {"name": name, "type": "", "size": len(content)}
+    if w.__version__.startswith("7"):  # as each version's front end sends it
+        widget.input.set_state(
+            {"metadata": [about | {"lastModified": 0}], "data": [memoryview(content)], "_counter": 1}
+        )
+    else:
+        widget.input.set_state({"value": [about | {"last_modified": 0, "content": memoryview(content)}]})
+
+
+def status(form):
+    with form._turn:
+        return form._controls._status.value
+
+
+def settled(form):
+    until(lambda: not form._launcher.active)
+    form._act()
+    until(lambda: not form._checker.busy)
+    form._act()
+    return enabled(form)
 
 
 def test_quick_every_setting_has_a_field_with_its_help(unchecked):
@@ -78,7 +103,10 @@ def test_quick_every_setting_has_a_field_with_its_help(unchecked):
     for key, field in fields(ftnb.Config):
         if key != "version":
             assert form._fields[key].input in shown
-            assert field.description.split()[0].replace("'", "&#x27;") in html(form._fields[key].row)
+            assert UP_FRONT.get(key, [field.description])[-1].split()[0].replace("'", "&#x27;") in html(
+                form._fields[key].row
+            )
+    assert form._fields["objective"].input.label == "Learn these answers"
     assert form.config.data.path is None and form.config.model.name and enabled(form) == []
 
 
@@ -101,7 +129,10 @@ def test_quick_a_bad_value_shows_beside_its_field_and_blocks_start(unchecked):
     assert enabled(form) == ["Start"]
     enter(form, "train.lr", SCRIPT)
     assert "train.lr can&#x27;t be" in html(form._fields["train.lr"].row) and SCRIPT not in html(form)
-    assert enabled(form) == [] and form._fields.more.selected_index == 0
+    assert enabled(form) == [] and form._fields.more.current
+    assert "Write a number" in html(form) and "2. Train ⚠" in [
+        each.description for each in form._steps.buttons.values()
+    ]
     button(form, "Start").click()
     assert form._launcher.state == "idle"
     with pytest.raises(ftnb.InputError, match=r"train\.lr"):
@@ -131,24 +162,72 @@ def test_quick_files_are_found_and_uploaded(unchecked):
     until(lambda: "chats.jsonl" in form._pickers["data"].widget.options)
     form._pickers["data"].widget.value = "chats.jsonl"
     assert form.config.data.path == "chats.jsonl"
-    about = {"name": "../mine.csv", "type": "", "size": 3}
-    if w.__version__.startswith("7"):  # as each version's front end sends it
-        form._upload.set_state({"metadata": [about | {"lastModified": 0}], "data": [memoryview(b"a,b")], "_counter": 1})
-    else:
-        form._upload.set_state({"value": [about | {"last_modified": 0, "content": memoryview(b"a,b")}]})
+    upload(form._upload, "../mine.csv", b"a,b")
     path = Path(form.config.data.path)
     assert path.read_text() == "a,b" and path.parent.name == "uploads"
+    form._pickers["data"].widget.value = "chats.jsonl"
+    upload(form._upload, "../mine.csv", b"a,b")
+    assert Path(form.config.data.path) == path
 
 
-def test_quick_column_pickers_appear_when_asked_for(unchecked):
+def table_of(*names, **roles):
+    return {
+        "columns": list(names),
+        "rows": [{"place": "line 2", "cells": dict.fromkeys(names, SCRIPT), "findings": [SCRIPT], "pictures": []}],
+        "roles": roles,
+    }
+
+
+def test_quick_columns_belong_to_their_file(unchecked):
     form = ftnb.configure(data="a.csv")
-    assert form._columns.widget.layout.display == "none"
-    answer(form, data={"error": "Can't tell.", "columns": ["en", SCRIPT]}, plan={})
-    assert form._columns.widget.layout.display is None and enabled(form) == []
-    form._columns._pickers["prompt"].widget.value = SCRIPT
-    assert form.config.data.columns.prompt == SCRIPT and SCRIPT not in html(form)
+    answer(form, problems={"data.path": "Can't tell."}, table=table_of("null", SCRIPT))
+    assert enabled(form) == []
+    form._data.pickers[SCRIPT].value = "prompt"
+    form._data.pickers["null"].value = "response"
+    picked = form.config.data.columns
+    assert (picked.prompt, picked.response) == (SCRIPT, "null") and SCRIPT not in html(form)
+    form = ftnb.configure(data="a.csv")  # as after a restart of the kernel
     enter(form, "data.path", "b.csv")
-    assert form.config.data.columns.prompt is None and form._columns.widget.layout.display == "none"
+    assert not form.config.data.reading.says_anything() and not form._data.pickers
+    enter(form, "data.path", "a.csv")
+    assert form.config.data.columns == picked
+
+
+def test_quick_a_prompt_is_built_from_columns(unchecked):
+    form = ftnb.configure(data="a.csv")
+    answer(form, table=table_of("id", "Who", "Message", "Team", id="id", prompt="Message", response="Team"))
+    assert [picker.value for picker in form._data.pickers.values()] == ["id", "", "prompt", "response"]
+    form._data.pickers["Who"].value = "part"
+    assert (form.config.data.prompt, form.config.data.columns.response) == ("Who: {Who}\nMessage: {Message}", "Team")
+    form._data.pickers["Message"].value = ""
+    form._data.pickers["id"].value = ""
+    assert (form.config.data.prompt, form.config.data.columns.id) == ("Who: {Who}", "none")
+    form._data.pickers["Message"].value = "prompt"
+    assert (form.config.data.prompt, form.config.data.columns.prompt) == (None, "Message")
+
+
+def test_quick_each_notebook_keeps_its_own_settings(unchecked, monkeypatch):
+    for name, epochs in [("one.ipynb", "3"), ("two.ipynb", "5")]:
+        monkeypatch.setenv("JPY_SESSION_NAME", name)
+        form = ftnb.configure(data="a.csv")
+        assert form.config.train.epochs is None
+        enter(form, "train.epochs", epochs)
+    monkeypatch.setenv("JPY_SESSION_NAME", "one.ipynb")
+    assert ftnb.configure(data="a.csv").config.train.epochs == 3
+
+
+def test_quick_each_platform_downloads_in_its_own_way(monkeypatch, tmp_path):
+    (file := tmp_path / "a b#.gguf").write_text("weights")
+    assert str(file) in html(_downloads.download_widget(file))  # no server knows of this process
+    asked, colab = [], ModuleType("google.colab")
+    colab.files = SimpleNamespace(download=asked.append)
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "x")
+    button(_downloads.download_widget(file), "Download a b#.gguf (1 MiB)").click()
+    assert asked == [str(file)]
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    monkeypatch.setattr(_downloads, "KAGGLE_OUTPUT", tmp_path)
+    assert 'href="a%20b%23.gguf"' in html(_downloads.download_widget(file))
 
 
 def test_quick_values_are_remembered_until_the_cell_changes(unchecked):
@@ -188,7 +267,7 @@ def test_quick_a_new_kaggle_version_finds_the_last_ones_values(unchecked, monkey
     enter(ftnb.configure(data="a.csv"), "train.epochs", "3")
     Path("input/notebook").mkdir(parents=True)
     Path("runs").rename("input/notebook/runs")
-    monkeypatch.setattr("ftnb.ui._texts.earlier_outputs", lambda hardware: [Path("input")])
+    monkeypatch.setattr("ftnb.ui._storage.earlier_outputs", lambda hardware: [Path("input")])
     assert ftnb.configure(data="a.csv").config.train.epochs == 3
 
 
@@ -208,7 +287,7 @@ with (folder := RunFolder("run")).claim():
 
 def test_quick_buttons_follow_a_launch_through_a_restart_and_a_kill(unchecked, monkeypatch):
     """A light process stands in for training here. The browser test runs the real one."""
-    monkeypatch.setattr(_launcher, "spawn", lambda _, **streams: _checker.spawn(["-c", STAND_IN], **streams))
+    monkeypatch.setattr(_launcher, "spawn", lambda _, **streams: _worker.spawn(["-c", STAND_IN], **streams))
     Path("a.csv").touch()
     first = ftnb.configure(data="a.csv", run={"start_over": True})
     button(first, "Start").click()
@@ -245,7 +324,7 @@ print(input(), "The trained result is safe in run.")
 
 def test_quick_the_report_is_waited_for_and_its_failure_shown(unchecked, monkeypatch):
     def spawn(_, **streams):
-        return _checker.spawn(["-c", FINISHING], **streams | {"stdin": subprocess.PIPE})
+        return _worker.spawn(["-c", FINISHING], **streams | {"stdin": subprocess.PIPE})
 
     monkeypatch.setattr(_launcher, "spawn", spawn)
     Path("a.csv").touch()
@@ -255,10 +334,10 @@ def test_quick_the_report_is_waited_for_and_its_failure_shown(unchecked, monkeyp
     button(form, "Pause").click()
     button(form, "Pause").click()  # a double click must not end the process
     until(lambda: "Writing the report" in html(form) or not form._launcher.active)
-    assert form._launcher.state == "finishing" and enabled(form) == []
+    assert "Writing the report" in status(form) and enabled(form) == []
     form._launcher._process.communicate(b"The merge FAILED.\n")
     until(lambda: "The merge FAILED." in html(form))
-    assert form._launcher.state == "finished" and "Compare" in [getattr(x, "description", "") for x in widgets_in(form)]
+    assert "Finished" in status(form)
 
 
 def test_quick_a_refused_or_cancelled_launch_can_be_started_again(unchecked):
@@ -272,13 +351,13 @@ def test_quick_a_refused_or_cancelled_launch_can_be_started_again(unchecked):
     assert enabled(form) == ["Start"]
     form._launcher._note(pausing=False)
     form._launcher.log.write_text(f"loading\nError: {SCRIPT} does not exist.\n")
-    form._act(form._launcher.update)
+    form._act()
     assert "does not exist" in html(form) and SCRIPT not in html(form) and enabled(form) == ["Start"]
 
 
 def test_quick_a_check_that_crashes_blocks_nothing(monkeypatch):
-    spawn = _checker.spawn
-    monkeypatch.setattr(_checker, "spawn", lambda _, **streams: spawn(["-c", "input(); exit(9)"], **streams))
+    spawn = _worker.spawn
+    monkeypatch.setattr(_worker, "spawn", lambda _, **streams: spawn(["-c", "input(); exit(9)"], **streams))
     form = ftnb.configure(data="a.csv")
     until(lambda: "ended with code 9" in html(form))
     assert enabled(form) == ["Start"]
@@ -298,19 +377,92 @@ def test_real_checks_answer_the_newest_values(tiny):
     Path("chats.jsonl").write_text(json.dumps({"prompt": "Hello", "response": "Bonjour"}))
     form = ftnb.configure(model=tiny, data="chats.jsonl")
     enter(form, "data.path", "words.csv")
-    until(lambda: form._columns.names == ["english", "french"])
-    assert "Bonjour" not in html(form)
-    for meaning, name in {"prompt": "english", "response": "french"}.items():
-        form._columns._pickers[meaning].widget.value = name
-    until(lambda: "Ready." in html(form))
-    assert "&lt;script&gt;" in html(form) and SCRIPT not in html(form) and form._checker.findings["plan"]["fits"]
+    until(lambda: "Choose the columns below" in html(form))
+    assert "Bonjour" not in html(form) and "chien" in html(form)
+    for name, role in {"english": "prompt", "french": "response"}.items():
+        form._data.pickers[name].value = role
+    until(lambda: "Ready." in status(form))
+    assert "&lt;script&gt;" in html(form) and SCRIPT not in html(form) and "It fits" in html(form)
+    assert "ftnb chose train.epochs" in html(form) and "ftnb.check(model=" in html(form)
 
-    for key, text in {"lora.targets": "nothing", "data.path": "gone.csv", "model.name": "./no/model"}.items():
-        before = form._fields[key].text
-        enter(form, key, text)
-        until(lambda key=key: form._fields[key].problem)
-        assert enabled(form) == []
-        enter(form, key, before)
+    enter(form, "lora.targets", "nothing")
+    assert settled(form) == [] and form._fields["lora.targets"].problem
+    enter(form, "lora.targets", "")
+    for rate in ("fast", "2e4"):
+        for key, text in (wrong := {"data.path": "gone.csv", "model.name": "./no/model", "train.lr": rate}).items():
+            enter(form, key, text)
+        assert settled(form) == [] and all(form._fields[key].problem for key in wrong)
     worker = form._checker._process.pid
     form.close()
     until(lambda: not psutil.pid_exists(worker))
+
+
+def test_the_buttons_say_what_the_run_folders_hold(tiny, sums):
+    """Another cell does the training here, and the form must keep up all the same."""
+    Path("sums.jsonl").write_text(rows := Path(sums).read_text())
+    form = ftnb.configure(
+        model=tiny, method="full", data="sums.jsonl", train={"steps": 8, "lr": 0.9}, run={"report_time": 0}
+    )
+    assert settled(form) == ["Start"]
+    ftnb.train(form.config)
+    until(lambda: "No gain" in html(form))
+    assert enabled(form) == [] and "Finished" in status(form)
+    enter(form, "train.steps", "10")
+    assert settled(form) == ["Extend to 10 steps"]
+    enter(form, "train.steps", "8")
+    Path("sums.jsonl").write_text(rows.replace("It is", "It was"))
+    until(lambda: "The data has changed since the last run, which is finished" in status(form))
+
+    def pause(event):
+        if (event["event"], event.get("step")) == ("step", 3):
+            RunFolder("mine").request_stop()
+
+    enter(form, "run.output", "mine")
+    ftnb.train(form.config, listeners=[pause])
+    assert settled(form) == ["Resume"] and "from step 3" in status(form) and "at step 0" in html(form)
+    enter(form, "train.lr", "1e-3")
+    assert settled(form) == [] and "train.lr was 0.9" in html(form)
+    enter(form, "train.lr", "0.9")
+    assert settled(form) == ["Resume"]
+
+    paused = form.config
+    button(form, "Reset").click()
+    button(form, "3. Judge").click()
+    assert "paused at step 3 of 8" in html(form) and "All runs" in html(form)
+    assert html(form._judge.widget).count("<img") == 1
+    button(form, "Resume this run").click()
+    assert settled(form) == ["Resume"] and form.config == paused.replace(run={"output": Path("mine").absolute()})
+
+    button(form, "3. Judge").click()
+    (finished,) = [value for label, value in form._picked._lists[0].options if label.endswith("finished")]
+    form._picked._lists[0].value = finished
+    button(form, "Train this run further").click()
+    enter(form, "data.path", sums)
+    assert settled(form) == ["Start"] and Path(form.config.model.name).absolute() == Path(finished)
+
+
+def test_a_file_that_changes_under_a_paused_run_is_told_of_and_never_resumed(tiny, sums):
+    Path("sums.jsonl").write_text(rows := Path(sums).read_text())
+    form = ftnb.configure(model=tiny, data="sums.jsonl", train={"steps": 8})
+    ftnb.train(
+        form.config, listeners=[lambda event: event["event"] == "start" and RunFolder(event["output"]).request_stop()]
+    )
+    assert settled(form) == ["Resume"]
+    with form._turn:  # the click comes before the form has looked again
+        Path("sums.jsonl").write_text(rows.replace("It is", "It was"))
+        button(form, "Resume").click()
+    assert settled(form) == ["Start a new run"] and "put the data back" in status(form)
+    assert len(list(Path("runs").glob("*/metrics.jsonl"))) == 1
+    Path("sums.jsonl").write_text(rows)
+    until(lambda: enabled(form) == ["Resume"])
+
+
+def test_an_interrupt_while_loading_is_one_line(tiny, sums, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ftnb.training._setup.load_model", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        ftnb.train(model=tiny, data=sums)
+    (line,) = caught.value._render_traceback_()
+    assert line.startswith("Interrupted.") and "memory" not in line

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/01_run.ipynb #47072e35
+# %% ../../nbs/api/01_run.ipynb #adab31c5
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import printable
 from ..config._config import Config
-from ..monitor._console import draw_share, say
+from ..monitor._console import cell_number, say, share_reporter
 from ..run._folder import open_run
 from ..run._results import step_of
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #89c6a053
+# %% ../../nbs/api/01_run.ipynb #7f553fd8
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -34,6 +34,7 @@ class Run:
     ) -> None:
         self._folder = open_run(path, model, trust_remote_code)
         self._folder.config()  # fails now if there is no run
+        self._drawn_in: int | None = None  # the cell whose dashboard shows its curves
 
     @property
     def path(self) -> Path:
@@ -181,7 +182,7 @@ class Run:
 
         order = ExportSpec(to, dtype, original)
         options = {"check": check, "overwrite": overwrite, "unfinished": unfinished}
-        return export(self._folder, order, out, say, **options, on_progress=draw_share)
+        return export(self._folder, order, out, say, **options, on_progress=share_reporter("Written"))
 
     def push(
         self,
@@ -204,8 +205,8 @@ class Run:
         from ftnb.evaluation._findings import run_evaluation
         from ftnb.evaluation._report import run_report
 
-        state = self.status
-        return run_report(self._folder, run_evaluation(self._folder, state == "finished"), state)
+        state, is_drawn = self.status, self._drawn_in is not None and self._drawn_in == cell_number()
+        return run_report(self._folder, run_evaluation(self._folder, state == "finished"), state, not is_drawn)
 
     def __repr__(self) -> str:
         status, config = self._folder.status(), self.config

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/api/00_train.ipynb #c120ef2e
+# %% ../../nbs/api/00_train.ipynb #cda182a4
 import time
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+from .._errors import Interrupted
 from ._run import Run
 from ..config._config import Config
 from ..hardware._platform import prepare_environment
 from ..launch._arguments import to_config
+from ..monitor._console import cell_number
 
-# %% ../../nbs/api/00_train.ipynb #15132576
+# %% ../../nbs/api/00_train.ipynb #64153733
 def train(
     config: Config | str | PathLike[str] | Mapping[str, Any] | None = None,
     /,
@@ -31,8 +33,13 @@ def train(
     `listeners` is called with every event.
     """
     started = time.monotonic()
-    prepare_environment()
-    asked = to_config(config, settings)
-    from ftnb.launch._launch import train_since
+    try:
+        prepare_environment()
+        asked = to_config(config, settings)
+        from ftnb.launch._launch import train_since
 
-    return Run(train_since(started, asked, listeners), trust_remote_code=asked.model.trust_remote_code)
+        run = Run(train_since(started, asked, listeners), trust_remote_code=asked.model.trust_remote_code)
+    except KeyboardInterrupt:
+        raise Interrupted("What was saved is kept, and the same call carries on from there.") from None
+    run._drawn_in = cell_number()
+    return run

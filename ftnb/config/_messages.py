@@ -55,7 +55,16 @@ def _unknown(key: str, known: list[str]) -> str:
     hint = did_you_mean(name, beside).replace("mean ", f"mean {prefix}")
     return f"{key} is not a setting." + (hint or f" The choices here are {', '.join(beside)}.")
 
-# %% ../../nbs/config/05_messages.ipynb #51dadb2a
+# %% ../../nbs/config/05_messages.ipynb #90f2353b
+_PLAIN = {
+    **dict.fromkeys(("float_parsing", "float_type", "finite_number"), "Write a number, such as 0.5 or 2e-4."),
+    **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "Write a whole number."),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "Write true or false."),
+    "list_type": "Write a list, as in [a, b].",
+    "dict_type": "Write names with their values, as in {a: b}.",
+}
+
+# %% ../../nbs/config/05_messages.ipynb #8613ee87
 def _remedy(error: Any) -> str:
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
@@ -64,6 +73,8 @@ def _remedy(error: Any) -> str:
         return f"Use one of: {', '.join(choices)}.{did_you_mean(str(error['input']), choices)}"
     if error["type"] == "string_type" and isinstance(error["input"], int | float):
         return "It should be text: put it in quotes."
+    if plain := _PLAIN.get(error["type"]):
+        return plain
     if error["type"] == "model_type":
         return "It is a section: give its settings by name, as key: value."
     return re.sub(r"^(Input|Value|String)", "It", error["msg"]) + "."

@@ -20,7 +20,7 @@ from ._messages import fields
 # %% ../../nbs/config/07_pairs.ipynb #d72fc717
 TEMPLATES = ("data.prompt", "data.response")  # in these, \n is a line break and \\n is the two characters
 
-# %% ../../nbs/config/07_pairs.ipynb #46dad633
+# %% ../../nbs/config/07_pairs.ipynb #93cbf09b
 def _typed(key: str, text: str) -> Any:
     key = f"{key}.{BARE[key]}" if key in BARE and not text.startswith("{") else key
     field = dict(fields(Config)).get(key)
@@ -29,13 +29,15 @@ def _typed(key: str, text: str) -> Any:
     if key in TEMPLATES:
         text = re.sub(r"\\(\\?)n", lambda found: "\\n" if found[1] else "\n", text)
     try:
-        return text if is_text and text not in ("", "null") else yaml.load(text, StrictLoader)
+        return text if is_text and text not in ("", "null", '"null"') else yaml.load(text, StrictLoader)
     except (yaml.YAMLError, ValueError):
         return text
 
-# %% ../../nbs/config/07_pairs.ipynb #d32ff2f8
+# %% ../../nbs/config/07_pairs.ipynb #c0f9404f
 def as_typed(key: str, value: object) -> str:
     "What is written after `key=` to give `value`."
+    if value == "null":  # without the quotation marks it would unset the key
+        return '"null"'
     if value is None or isinstance(value, str):
         return (value or "").replace("\\n", "\\\\n").replace("\n", "\\n") if key in TEMPLATES else value or ""
     written = yaml.safe_dump(value, default_flow_style=True, allow_unicode=True, width=2**30, sort_keys=False)

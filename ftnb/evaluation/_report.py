@@ -155,8 +155,8 @@ def _other_curves(events: list[LogEntry]) -> dict[str, Figure]:
     names = [name for name in logged if name not in ("loss", "accuracy")][:9]
     return {"Other measures": plot_measures(events, {name: name for name in names})} if names else {}
 
-# %% ../../nbs/evaluation/06_report.ipynb #01b1675d
-def run_report(folder: RunFolder, found: Evaluation, state: str) -> str:
+# %% ../../nbs/evaluation/06_report.ipynb #e3f66e6a
+def run_report(folder: RunFolder, found: Evaluation, state: str, with_curves: bool = True, title: str = "") -> str:
     "The report of a run whose status is `state`."
     config, events, status = folder.config(), folder.events(), folder.status()
     pictures = {"Training": plot_curves(events)} if status.step else {}
@@ -165,4 +165,4 @@ def run_report(folder: RunFolder, found: Evaluation, state: str) -> str:
     subtitle = (
         f"{config.model.name} · {config.objective}, {method} · {state} at step {status.step:,} of {status.steps:,}"
     )
-    return render(found, config, folder.path.name, subtitle, pictures)
+    return render(found, config, title or folder.path.name, subtitle, pictures if with_curves else {})

@@ -15,7 +15,7 @@ from .._display import Lines, Table, View, ViewBlock, box
 from ..run._checkpoints import size_text
 from ..scoring._memory_settings import MemorySettings
 
-# %% ../../nbs/launch/11_plan_view.ipynb #5be35ee2
+# %% ../../nbs/launch/11_plan_view.ipynb #5c339513
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Plan(View):
     "What a run would take. Memory is for one device; what can't be known is None."
@@ -53,6 +53,11 @@ class Plan(View):
     def to_dict(self) -> dict[str, Any]:
         "Every field, as `ftnb plan --json` prints it."
         return asdict(self)
+
+    def reasons(self) -> list[str]:
+        "What was chosen and why, in sentences."
+        weights = "as they are" if self.quant == "none" else f"in {self.quant}, which takes less memory"
+        return [*self.notes, f"The weights are kept {weights}, and {self.machine} computes in {self.precision}."]
 
     def _blocks(self) -> Iterator[ViewBlock]:
         advice = [f"  {'or ' * bool(at)}{change}" for at, change in enumerate(self.advice)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['still', 'Dashboard', 'default_display', 'RunFollower', 'watch']
 
-# %% ../../nbs/monitor/09_dashboard.ipynb #ea58a20e
+# %% ../../nbs/monitor/09_dashboard.ipynb #ae5e1eea
 import os
 import threading
 import time
@@ -18,7 +18,7 @@ from ._dashboard_view import DashboardState, board_html, board_text
 from ._progress import ProgressMonitor, how_to_go_on, start_heartbeat
 from ._throughput import step_text
 from ..run._events import Listener, LogEntry
-from ..run._folder import RunFolder
+from ..run._folder import RunFolder, Status
 
 # %% ../../nbs/monitor/09_dashboard.ipynb #90de8538
 def still(board: DashboardState) -> dict[str, str]:
@@ -88,7 +88,7 @@ def default_display(folder: RunFolder, log_every: int | str) -> Listener:
     lines = ProgressMonitor(log_every)
     return lines if kernel() is None else Dashboard(folder, None if has_browser() else lines)
 
-# %% ../../nbs/monitor/09_dashboard.ipynb #36ba7b07
+# %% ../../nbs/monitor/09_dashboard.ipynb #b9014519
 class RunFollower:
     "Keeps a board in step with a run folder."
 
@@ -106,11 +106,14 @@ class RunFollower:
         if running:
             self.board.state = "running"
         else:
-            status = self.folder.status(self._reader.events)
+            status = self.status()
             self.board.state = status.state
             self.board.last["checkpoint"] = {} if status.checkpoint is None else {"step": status.checkpoint}
         self.board.last["start"]["output"] = str(self.folder.path)  # it may have been moved
         return new
+
+    def status(self) -> Status:
+        return self.folder.status(self._reader.events)
 
     def still(self) -> dict[str, str]:
         return still(self.board)

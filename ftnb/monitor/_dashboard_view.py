@@ -107,7 +107,7 @@ def _progress(board: DashboardState) -> str:
     left = board.throughput.seconds_for(board.steps - board.step) if board.state != "finished" else None
     return words + (f", {duration_text(left)} left" if left else "")
 
-# %% ../../nbs/monitor/08_dashboard_view.ipynb #1de04060
+# %% ../../nbs/monitor/08_dashboard_view.ipynb #be72577e
 def _facts(board: DashboardState) -> dict[str, tuple[str, str]]:
     "A value and a remark, by name."
 
@@ -117,11 +117,13 @@ def _facts(board: DashboardState) -> dict[str, tuple[str, str]]:
 
     step, saved, first = board.last["step"], board.last["checkpoint"], board.first_held_out
     rate, epoch, speed = number(step, "lr"), number(step, "epoch"), board.throughput.tokens_per_second()
-    latest = number(board.last["eval"], "loss")
+    latest, scored = number(board.last["eval"], "loss"), number(board.last["eval"], "step")
+    since = [f"at step {scored:,.0f}"] if scored not in (None, board.step) else []
+    since += [] if first in (None, latest) else [f"from {first:.3f}"]
     when = number(saved, "time") if board.state == "running" else None
     facts = {
         "Training loss": (loss(step), "" if epoch is None else f"epoch {epoch:.2f}"),
-        "Held-out loss": (loss(board.last["eval"]), "" if first in (None, latest) else f"from {first:.3f}"),
+        "Held-out loss": (loss(board.last["eval"]), ", ".join(since)),
         "Learning rate": ("–" if rate is None else f"{rate:.1e}", ""),
         "Tokens a second": (f"{speed:,.0f}" if speed else "–", ""),
         "Last checkpoint": (
@@ -134,7 +136,7 @@ def _facts(board: DashboardState) -> dict[str, tuple[str, str]]:
         remarks = [f"{duration_text(max(age, 0))} old"] * bool(copied) + ["failing"] * bool(backup.get("failing"))
         facts["Backup"] = f"step {copied:,.0f}" if copied else "none yet", ", ".join(remarks)
     if "loss" not in board.last["eval"] and (reward := number(board.last["eval"], "reward")) is not None:
-        facts = {"Held-out reward": (f"{reward:.3f}", "")} | facts
+        facts = {"Held-out reward": (f"{reward:.3f}", ", ".join(since))} | facts
         del facts["Held-out loss"]
     for name, (used, capacity) in sorted(board.memory.items()):
         facts[name] = size_text(int(used)), f"of {size_text(int(capacity))}" if capacity else ""
@@ -185,10 +187,12 @@ def _samples(event: LogEntry) -> str:
     body = note(event["prompt"][-2000:], BLUE) + box("max-height:14em;overflow:auto", *answers)
     return f"<details open>{title}{body}</details>"
 
-# %% ../../nbs/monitor/08_dashboard_view.ipynb #44ea204a
-def board_html(board: DashboardState) -> str:
-    "The board as HTML."
-    colour = {"finished": GREEN, "paused": ORANGE, "failed": RED, "died": RED}.get(board.state, BLUE)
+# %% ../../nbs/monitor/08_dashboard_view.ipynb #93bcee32
+def board_html(board: DashboardState, has_warnings: bool = False) -> str:
+    "The board as HTML. A finished run that `has_warnings` isn't shown as a success."
+    colour = {"finished": ORANGE if has_warnings else GREEN, "paused": ORANGE, "failed": RED, "died": RED}.get(
+        board.state, BLUE
+    )
     start, notices = board.last["start"], [note(words) for words in _notices(board)]
     if notices[:-5]:
         notices[:-5] = [f"<details><summary>Earlier notices</summary>{''.join(notices[:-5])}</details>"]

@@ -63,6 +63,22 @@ class _Picture(Figure):
         self.savefig(png := io.BytesIO(), format="png")
         return png.getvalue()
 
+# %% ../../nbs/monitor/07_plots.ipynb #ff6b92a2
+_GREY = "#808080"
+
+# %% ../../nbs/monitor/07_plots.ipynb #b72ffec6
+def _for_any_theme(figure: Figure) -> Figure:
+    figure.set_facecolor("none")
+    for axes in figure.axes:
+        axes.set_facecolor("none")
+        axes.tick_params(colors=_GREY)
+        axes.spines[:].set_color(_GREY)
+        axes.spines[["top", "right"]].set_visible(False)
+        legend = axes.get_legend()
+        for text in [axes.xaxis.label, axes.yaxis.label, *(legend.get_texts() if legend else ())]:
+            text.set_color(_GREY)
+    return figure
+
 # %% ../../nbs/monitor/07_plots.ipynb #2e912fb6
 def _draw(axes: Axes, events: Sequence[LogEntry], key: str) -> None:
     _draw_training(axes, *_series(events, "step", key))
@@ -70,7 +86,7 @@ def _draw(axes: Axes, events: Sequence[LogEntry], key: str) -> None:
     if len(steps):
         axes.plot(steps, values, color="C1", marker="o" if len(steps) <= 50 else None, markersize=4, label="held out")
 
-# %% ../../nbs/monitor/07_plots.ipynb #f0a00d19
+# %% ../../nbs/monitor/07_plots.ipynb #1bb6e535
 def plot_curves(events: Sequence[LogEntry]) -> Figure:
     "A run's losses, above its learning rate."
     figure = _Picture(figsize=(7, 4), dpi=90, layout="constrained")
@@ -83,11 +99,9 @@ def plot_curves(events: Sequence[LogEntry]) -> Figure:
     rate.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
     rate.ticklabel_format(axis="y", scilimits=(0, 0))
     rate.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    for axes in (loss, rate):
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return _for_any_theme(figure)
 
-# %% ../../nbs/monitor/07_plots.ipynb #d7698c5d
+# %% ../../nbs/monitor/07_plots.ipynb #1e0c1464
 def plot_runs(runs: Mapping[str, Sequence[LogEntry]]) -> Figure:
     "Several runs' losses by their names: held out in front, and training faintly behind."
     figure = _Picture(figsize=(7, 4), dpi=90, layout="constrained")
@@ -99,27 +113,23 @@ def plot_runs(runs: Mapping[str, Sequence[LogEntry]]) -> Figure:
         text.set_parse_math(False)
     axes.set(xlabel="step", ylabel="loss (dots: held out)")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return _for_any_theme(figure)
 
-# %% ../../nbs/monitor/07_plots.ipynb #ac0bd4a6
+# %% ../../nbs/monitor/07_plots.ipynb #01430493
 def plot_measures(events: Sequence[LogEntry], titles: Mapping[str, str], wide_first: bool = False) -> Figure:
     "A panel for each measure in `titles`, three to a row. With `wide_first`, the first has a row to itself."
     first, rest = ([*titles][:1], [*titles][1:]) if wide_first else ([], [*titles])
-    width, grey = min(len(rest), 3) or 1, "#888888"
+    width = min(len(rest), 3) or 1
     rows = [first * width] * len(first) + [
         (rest[at : at + width] + ["."] * 2)[:width] for at in range(0, len(rest), width)
     ]
     heights = [2.2] * len(first) + [1.3 if wide_first else 2.2] * (len(rows) - len(first))
-    figure = _Picture(figsize=(9, sum(heights)), dpi=96, layout="constrained", facecolor="none")
+    figure = _Picture(figsize=(9, sum(heights)), dpi=96, layout="constrained")
     for key, axes in figure.subplot_mosaic(cast(Any, rows), height_ratios=heights).items():
         axes.plot(*_series(events, "step", key), color="C0") if key == "lr" else _draw(axes, events, str(key))
-        axes.set_title(titles[str(key)], fontsize=10, loc="left", color=grey, parse_math=False)
-        axes.tick_params(colors=grey, labelsize=8)
+        axes.set_title(titles[str(key)], fontsize=10, loc="left", color=_GREY, parse_math=False)
+        axes.tick_params(labelsize=8)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        axes.set_facecolor("none")
-        axes.spines[:].set_color(grey)
-        axes.spines[["top", "right"]].set_visible(False)
         if key in first and len(axes.get_legend_handles_labels()[1]) > 1:
-            axes.legend(frameon=False, labelcolor=grey, fontsize=9)
-    return figure
+            axes.legend(frameon=False, fontsize=9)
+    return _for_any_theme(figure)

@@ -24,7 +24,7 @@ from ..hardware._machine import Hardware, platform_of
 from ..hardware._platform import runs_root
 from ..run._sealed import atomic_write, unused
 
-# %% ../../nbs/ui/00_choices.ipynb #d20ff158
+# %% ../../nbs/ui/00_choices.ipynb #fd55ca11
 _MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (0, "tiny, to try things out"),
     "HuggingFaceTB/SmolLM2-360M-Instruct": (0, "small, for narrow tasks"),
@@ -32,7 +32,7 @@ _MODELS = {
     "LiquidAI/LFM2.5-1.2B-Instruct": (4, "quick, and made for small devices"),
     "Qwen/Qwen3.5-2B": (6, "quick, and more able"),
     "mistralai/Ministral-3-3B-Instruct-2512": (8, "able, in many languages"),
-    "Qwen/Qwen3-4B-Instruct-2507": (10, "a good start, and exports to Ollama"),
+    "Qwen/Qwen3-4B-Instruct-2507": (10, "a good start"),
     "Qwen/Qwen3.5-4B": (12, "more able, slower"),
     "google/gemma-4-E2B-it": (12, "able, in many languages"),
     "openai/gpt-oss-20b": (14, "reasons; slow, and short rows only on a T4"),
@@ -98,7 +98,10 @@ def places() -> list[Path]:
     platform = platform_of(os.environ)
     return [Path(), *{"kaggle": [Path("/kaggle/input")], "colab": [Path("/content/drive/MyDrive")]}.get(platform, [])]
 
-# %% ../../nbs/ui/00_choices.ipynb #a0950db5
+# %% ../../nbs/ui/00_choices.ipynb #98a35cc3
+_PICTURES = (".jpg", ".jpeg", ".png", ".webp")
+
+# %% ../../nbs/ui/00_choices.ipynb #28bd3f0e
 def find_inputs(roots: Sequence[Path]) -> tuple[list[str], list[str]]:
     "The data files and the model folders under `roots`."
     data: dict[str, str] = {}  # by absolute path, since one root can be inside another
@@ -113,6 +116,10 @@ def find_inputs(roots: Sequence[Path]) -> tuple[list[str], list[str]]:
         else:
             about = r"(?i)(readme|licen[cs]e|requirements|constraints|changelog|dataset.metadata|form-[0-9a-f]{8}).*"
             found = [folder / name for name in files if suffix(name) in FORMATS and not re.fullmatch(about, name)]
+        if not found and folder != folder.parent and any(suffix(name) in _PICTURES for name in files):
+            found = (
+                [folder.parent] if folder.parent not in roots and folder not in roots else []
+            )  # a folder for each label
         for path in found[:50]:
             data.setdefault(str(path.absolute()), str(path))
     return sorted(data.values(), key=lambda path: FORMATS.get(suffix(path)) == "text")[:200], models
