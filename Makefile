@@ -22,9 +22,9 @@ test: lint
 test-cuda: .venv-cuda/.installed
 	$(ON_A_CARD) -m pytest -n 2 tests/cuda
 
-# With the machine's own Python if that has ftnb and a GPU, as on Kaggle and Colab; or else as test-cuda runs.
+# With the machine's own Python if that has ftnb, the test tools and a GPU; or else as test-cuda runs.
 gpu-check:
-	@if $(PYTHON) -c 'import ftnb.launch._launch, torch; assert torch.cuda.is_available()' 2> /dev/null; then \
+	@if $(PYTHON) -c 'import ftnb.launch._launch, hypothesis, torch, xdist; assert torch.cuda.is_available()' 2> /dev/null; then \
 		$(PYTHON) benchmarks/gpu_check.py; \
 	else \
 		$(MAKE) .venv-cuda/.installed && $(ON_A_CARD) benchmarks/gpu_check.py; \

@@ -60,41 +60,45 @@ def run(title: str, *arguments: str, **environment: str) -> Part:
         start_new_session=True,
     )
     try:
-        output, errors = process.communicate(timeout=PATIENCE)
-    except subprocess.TimeoutExpired:
-        output, errors = "", f"Stopped after {PATIENCE} seconds."
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=PATIENCE)
+        has_hung = process.poll() is None
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any ranks that it started
-    failed = process.wait() != 0
+    output, errors = process.communicate()
+    errors += f"\nStopped after {PATIENCE} seconds." * has_hung
+    failed = process.returncode != 0
     output += "".join(errors.splitlines(keepends=True)[-15:]) * failed
     return Part(title, "FAILED" if failed else "passed", output.strip(), time.monotonic() - began)
 
 
 def tests(title: str, *arguments: str) -> Part:
     if not (find_spec("pytest") and find_spec("hypothesis") and find_spec("xdist")):
-        return Part(title, "skipped", "These need: pip install pytest pytest-xdist hypothesis")
+        return Part(title, "FAILED", "These need: pip install pytest pytest-xdist hypothesis")
     return run(title, "-m", "pytest", "-n0", "-q", "--tb=line", "-rfs", "--disable-warnings", *arguments)
 
 
 def race(folder: str) -> Part:
-    from ftnb.models._load import no_progress_bars
-    from ftnb.models._tiny import save_tiny
-
-    with no_progress_bars():
-        model = save_tiny(folder, **{} if IS_MOCK else SMOLLM2)
+    sizes = {} if IS_MOCK else SMOLLM2
+    script = f"from ftnb.models._tiny import save_tiny; save_tiny({(model := f'{folder}/raced')!r}, **{sizes})"
+    if (made := run("The speed race's model", "-c", script)).status != "passed":
+        return made
     options = ["random", "--quick", "--nf4-only", "--steps", "5", "--default-steps", "5"]
     return run("The speed race, in NF4", "benchmarks/speed.py", *options, FTNB_RACE_MODEL=model)
 
 
-def parts(folder: str):
+def parts(folder: str, cards: int):
     yield run("The doctor: gradients, NF4, memory and resuming", "-m", "ftnb", "doctor", "--verify", "method=scratch")
     yield tests("Equal to stock transformers and peft", "tests/cuda/test_equality_on_cuda.py")
     case = "1b:8192:here:model.quant=4bit:fit.micro_tokens=8192:fit.tile_tokens=2048:fit.offload_activations=true"
     yield run("Planned against real memory", "benchmarks/full_size.py", folder, case, MOCK_T4_DRY="1")
     yield tests("Running out of memory", "tests/cuda/test_small_card.py")
     yield tests("A kill and a resume", "tests/cuda/test_jobs.py", "-k", "killed")
-    yield tests("Two cards, if there are two", "tests/cuda/test_two_cards.py", "-k", "learn_what_one_does and 4bit")
+    if cards > 1 or IS_MOCK:
+        yield tests("Two cards", "tests/cuda/test_two_cards.py", "-k", "learn_what_one_does and 4bit")
+    else:
+        yield Part("Two cards", "skipped", "This machine has one.")
     yield race(folder)
 
 
@@ -115,7 +119,7 @@ def main(out: str = "gpu-check.md") -> None:
         sys.exit("torch finds no GPU. `ftnb doctor` says why, and `make gpu-check` then uses a mock T4.")
     found = []
     with tempfile.TemporaryDirectory() as folder:
-        for part in parts(folder):
+        for part in parts(folder, len(cards)):
             found.append(part)
             print(f"{part.status:8}{part.title} ({part.seconds:.0f} s)", flush=True)
             Path(out).write_text(page(found, cards), encoding="utf-8")  # a session may end at any time

@@ -64,6 +64,9 @@ def _serve(pipe, place: str, *arguments) -> None:
         train(*arguments, after_step)
     except torch.OutOfMemoryError:
         pipe.send(None)
+    except Exception as error:
+        print(f"  {arguments[0]}: {type(error).__name__}: {error}", flush=True)
+        raise
 
 
 class Runner:
@@ -152,7 +155,7 @@ def report(steps: list[list[dict]], results: dict, trial: float, flops: float | 
         versus = f"; ftnb is {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" * (contender != OURS)
         print(f"{contender}: seconds", *(f"{seconds:.3g}" for seconds, _ in timed), end=f"{versus}; losses ")
         print(*(f"{loss:.3f}" for _, loss in timed))
-    best = min(trial, *(timed[0][0] for contender, timed in results.items() if contender != OURS))
+    best = min([trial, *(timed[0][0] for contender, timed in results.items() if contender != OURS)])
     print(f"Against any peer's best time for the first step, {best:.3g} s, ftnb is {best / results[OURS][0][0]:.2f}×")
     if flops and objective_of(steps[0]) == "sft":
         timed = list(zip(steps, (seconds for seconds, _ in results[OURS]), strict=True))

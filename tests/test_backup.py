@@ -77,7 +77,61 @@ def test_a_run_whose_disk_is_lost_ends_as_an_unbroken_one(settings, unbroken, ou
     lose_the_disk()
     again = ftnb.train(config)
     assert (again.status, len(again.metrics("start")), weights(again)) == ("finished", 2, weights(unbroken))
-    assert (again.path / "best").exists()
+    assert (again.path / "best").exists() and (again.path / "ftnb-data/ftnb-seal.json").exists()
+
+
+@pytest.mark.parametrize("is_disk_lost", [True, False])
+def test_an_extended_run_never_comes_back_with_its_earlier_result(settings, monkeypatch, is_disk_lost):
+    shutil.copytree(ftnb.train(settings).path, "as-it-was")
+    opened = LocalFileSystem._open
+
+    def no_result(self, path, mode="rb", **options):
+        if "w" in mode and "/adapter/" in path and is_disk_lost:
+            raise OSError("gone")
+        return opened(self, path, mode, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, "_open", no_result)
+        extended = weights(ftnb.train(longer := settings.replace(train={"steps": 12})))
+    lose_the_disk()
+    if not is_disk_lost:
+        shutil.move("as-it-was", "run")
+    assert weights(ftnb.train(longer)) == extended == backed_up()
+
+
+def test_only_this_calls_run_is_restored_though_its_reward_is_a_function(settings, sums, monkeypatch):
+    Path("own_rewards.py").write_text("def short(completions):\n    return [-len(text) for text in completions]\n")
+    preference = {"rewards": ["own_rewards:short"], "generations": 2, "max_new_tokens": 3}
+    config = settings.replace(
+        objective="grpo", preference=preference, lora={"dropout": 0}, train={"steps": 3}, run={"output": None}
+    )
+    lines = Path(sums).read_text().splitlines(keepends=True)
+    for kept in (lines[:-1], lines):
+        Path("mine" + Path(sums).suffix).write_text("".join(kept))
+        paused_at(2, config := config.replace(data={"path": "mine" + Path(sums).suffix}))
+    lose_the_disk()
+    run = ftnb.train(config)
+    assert [start["step"] for start in run.metrics("start")] == [0, 2]
+    assert (len(list(Path("backup").iterdir())), len(list(Path("runs").iterdir()))) == (2, 1)
+
+
+def test_a_folder_of_the_users_own_is_left_alone(settings, capsys):
+    (mine := Path("backup/run/adapter/mine.bin")).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert ftnb.train(settings).status == "finished" and "aren't this run's" in capsys.readouterr().out
+    assert [file for file in Path("backup").rglob("*") if file.is_file()] == [mine]
+
+
+def test_a_copy_whose_files_are_late_is_kept_until_they_come(settings, unbroken):
+    paused_at(5, settings)
+    files = list(Path("backup/run/checkpoints").glob("*/adapter_model.safetensors"))
+    late = {file: file.rename(file.parent.name) for file in files}
+    lose_the_disk()
+    paused_at(1, settings)
+    for file, elsewhere in late.items():
+        elsewhere.rename(file)
+    run = ftnb.train(settings)
+    assert run.metrics("start")[-1]["step"] == 5 and weights(run) == weights(unbroken)
 
 
 def test_a_damaged_copy_is_passed_over(settings, unbroken, capsys):

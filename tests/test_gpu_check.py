@@ -15,3 +15,9 @@ def test_a_failure_is_on_the_page_without_private_details(monkeypatch, tmp_path)
     assert "| Broken | FAILED |" in page and "| Whole | passed |" in page
     assert "FileNotFoundError" in page and "1/2 of 0.5 GiB/s" in page
     assert not [text for text in (tmp_path.name, "not-a-real-token", f"as {getpass.getuser()}") if text in page]
+
+
+def test_a_part_that_hangs_keeps_what_it_said(monkeypatch):
+    monkeypatch.setitem(check["run"].__globals__, "PATIENCE", 3)
+    part = check["run"]("Hung", "-uc", "import time; print('so far'); time.sleep(600)")
+    assert (part.status, part.output) == ("FAILED", "so far\n\nStopped after 3 seconds.")

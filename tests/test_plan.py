@@ -19,6 +19,7 @@ from ftnb.models._spec import meta_model, weight_bytes
 from ftnb.models._tiny import save_tiny
 from ftnb.objectives._objective import Workload
 from ftnb.planner import _trace
+from ftnb.planner._advice import longest_that_fits
 from ftnb.planner._choose import choose, generous_bound
 from ftnb.planner._fake_model import FakeModel
 from ftnb.planner._memory import Estimator
@@ -166,15 +167,23 @@ def test_real_shapes(shared, model, gpu, fits, quant, trained):
 def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_b, estimator, monkeypatch):
     traces, record = [], _trace._record
     monkeypatch.setattr(_trace, "_record", lambda *arguments: traces.append(1) or record(*arguments))
+    fit = {"offload_activations": False, "offload_embeddings": False, "tile_tokens": 0}
+    config, t4 = request_of(ftnb.Config(model=eight_b, fit=fit)), named_machine("t4")
+    length = longest_that_fits(config, Estimator(), t4, WorstCaseBatch((32768,) * 8, 32768, 32768))
+    assert len(traces) <= 7
+    assert_longest(length, config, estimator, t4)
+
+
+def assert_longest(length, config, estimator, machine):
+    assert search(config, estimator, machine, WorstCaseBatch((length,) * 8, length, length)).memory.fits
+    assert spare(config, estimator, machine, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
+
+
+def test_where_the_host_is_the_limit_the_advice_names_a_larger_one(eight_b, estimator):
     advice = ftnb.plan(model=eight_b, gpu="colab", data={"max_length": 57344}).advice
-    assert len(traces) <= 7 and advice[-1].endswith("as Kaggle's has")
-    length, config, t4 = (
-        int(advice[0].removeprefix("data.max_length=")),
-        request_of(ftnb.Config(model=eight_b)),
-        named_machine("colab"),
-    )
-    assert search(config, estimator, t4, WorstCaseBatch((length,) * 8, length, length)).memory.fits
-    assert spare(config, estimator, t4, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
+    assert advice[-1].endswith("as Kaggle's has")
+    length = int(advice[0].removeprefix("data.max_length="))
+    assert_longest(length, request_of(ftnb.Config(model=eight_b)), estimator, named_machine("colab"))
 
 
 @pytest.mark.parametrize(("quant", "bytes_a_weight"), [("4bit", 0.54), ("8bit", 2)])

@@ -12,10 +12,11 @@ from families import published_class, published_model
 from peft import PeftModel
 from test_gguf_families import GEMMA3, GRANITE
 from test_results_gguf import CHATML, CHATS, INST, LLAMA31, LONGROPE, QWEN, TEXTS, byte_level, sentencepiece
-from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
 import ftnb
 from ftnb.models._config import model_config
+from ftnb.models._portable import write_config
 from ftnb.models._tiny import save_tiny, tiny_tokenizer
 
 OLD = Path(sys.prefix, "transformers4")
@@ -120,3 +121,14 @@ def test_merged_models_whole_models_and_adapters_are_the_same_there(sums):
     found = torch.load("found.pt")
     assert not [folder for folder, (ids, _) in expected.items() if found[folder][0] != ids]
     assert not [folder for folder, (_, logits) in expected.items() if (found[folder][1] - logits).abs().max() > 2e-4]
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma4", "laguna", "mellum", "olmo3", "llama"])
+def test_the_old_names_dont_mislead_this_version(kind, tmp_path):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip("this transformers has no such model")
+    write_config(config := AutoConfig.for_model(kind), {}, tmp_path)
+    assert (
+        AutoConfig.from_pretrained(tmp_path).get_text_config().rope_parameters
+        == config.get_text_config().rope_parameters
+    )

@@ -20,7 +20,7 @@ WIDGETS_7 = Path(sys.prefix, "ipywidgets7")
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH: on Debian, apt-get install chromium")
-SLOW = int(os.environ.get("WAIT", 240)) * 1000
+SLOW = 240_000
 THEME = "document.body.dataset.jpThemeName"
 CELLS = [
     "import ftnb\n\n"

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -19,7 +20,8 @@ import ftnb
 from ftnb.config._messages import fields
 from ftnb.config._pairs import from_arguments
 from ftnb.run._folder import RunFolder
-from ftnb.ui import _downloads, _form, _launcher, _worker
+from ftnb.run._sealed import seal
+from ftnb.ui import _controls, _downloads, _form, _launcher, _worker
 from ftnb.ui._fields import UP_FRONT
 from ftnb.ui._texts import as_command
 from ftnb.ui._widgets import widgets_in
@@ -44,7 +46,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(_worker.Worker, "_send", lambda self: None)
 
 
-def until(condition, seconds=int(os.environ.get("WAIT", 240))):
+def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
@@ -204,6 +206,46 @@ def test_quick_a_prompt_is_built_from_columns(unchecked):
     assert (form.config.data.prompt, form.config.data.columns.id) == ("Who: {Who}", "none")
     form._data.pickers["Message"].value = "prompt"
     assert (form.config.data.prompt, form.config.data.columns.prompt) == (None, "Message")
+    assert form.config.data.columns.id == "none"
+
+
+def test_quick_a_wide_tables_last_column_can_be_picked(unchecked):
+    form = ftnb.configure(data="a.csv")
+    answer(form, table=table_of(*map("c{}".format, range(100)), prompt="c50"))
+    form._data.pickers["c99"].value = "response"
+    assert (form.config.data.columns.prompt, form.config.data.columns.response) == ("c50", "c99")
+    assert "39 unused columns" in html(form)
+
+
+def test_quick_a_verdict_of_worse_is_bad_news_without_any_warning(monkeypatch):
+    for words, is_bad in [("Better: …", False), ("Worse: …", True), ("No clear difference: …", True)]:
+        found = {"verdict": words, "warnings": [], "before": {}, "after": {}}
+        monkeypatch.setattr(_controls, "run_evaluation", lambda *_, found=found, **__: found)
+        assert _controls.verdict_html(RunFolder("run"))[1] == is_bad
+
+
+def test_quick_a_zip_unpacks_beside_the_large_files(monkeypatch):
+    (folder := Path("merged")).mkdir()
+    for name, size in {"config.json": 1, "tokenizer.json": 1, "model.safetensors": 20}.items():
+        (folder / name).write_text("x" * size)
+    seal(folder)
+    monkeypatch.setattr(_downloads, "_LARGE", 10)
+    archive, weights = _downloads.as_files(folder, Path("merged.zip"))
+    assert {*zipfile.ZipFile(archive).namelist(), weights.name} == {
+        "config.json",
+        "tokenizer.json",
+        "model.safetensors",
+    }
+
+
+def test_quick_a_run_that_another_program_trains_can_be_paused(unchecked):
+    form = ftnb.configure(data="a.csv")
+    with (folder := RunFolder("run")).claim():
+        folder.log({"event": "start", "step": 0, "steps": 9})
+        answer(form, outlook={"folder": str(folder.path), "steps": 9})
+        assert enabled(form) == ["Pause"]
+        button(form, "Pause").click()
+        assert folder.stop_requested
 
 
 def test_quick_each_notebook_keeps_its_own_settings(unchecked, monkeypatch):

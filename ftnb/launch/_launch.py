@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['make_job', 'load', 'without_overflow', 'launch', 'rank_main', 'train_since']
 
-# %% ../../nbs/launch/06_launch.ipynb #02b60924
+# %% ../../nbs/launch/06_launch.ipynb #9faa56d3
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -33,7 +34,7 @@ from ..inference._saved import forget_models
 from ._budget import within_budget
 from ._finish import finish
 from ._follow import run_ranks
-from ._job import Job, checked_job
+from ._job import Job, checked_job, would_continue
 from ._ranks import gathering, require_one_run, shared_start
 from ._resolve import ResolvedRun, Widening, job_start, resolve, store
 from ..models._load import Model
@@ -53,14 +54,14 @@ from ..training._setup import load_policy
 from ..training._state import Progress, load_state
 from ..training._step import TrainStep
 
-# %% ../../nbs/launch/06_launch.ipynb #90b7022b
+# %% ../../nbs/launch/06_launch.ipynb #4239aa02
 def make_job(config: Config, hardware: Hardware) -> Job:
     "Checks `config` and tokenizes its data."
     if not is_rank():
         ranks_to_start(config.fit, hardware)
     with process_group(config.fit, hardware) as (context, _):
         notify: Notify = say if context.is_main else lambda text: None
-        context.on_main(lambda: restore(config, runs_root(hardware), notify))
+        context.on_main(lambda: restore(config, runs_root(hardware), partial(would_continue, config, hardware), notify))
         return context.in_turns(lambda: checked_job(config, hardware, notify), turn=min(context.rank, 1))
 
 # %% ../../nbs/launch/06_launch.ipynb #b84d5d36

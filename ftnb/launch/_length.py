@@ -35,16 +35,16 @@ def steps_over(config: Config, data: PreparedData) -> tuple[Groups, StepSchedule
     groups = data.train.singly() if config.train.batch_unit == "sequences" else data.train
     return groups, StepSchedule(groups.weights, config.train, config.data.shuffle)
 
-# %% ../../nbs/launch/02_length.ipynb #588024c6
+# %% ../../nbs/launch/02_length.ipynb #361c86e0
 def with_towers(config: Config, model: ModelSpec, data: PreparedData) -> ModelSpec:
-    "`model`, with what the pictures in `data` need of it."
+    "`model`, with what the pictures and the new tokens in `data` need of it."
     if model.train_vision and not data.audit.pictures and not config.preference.start_from:
         raise InputError("model.train_vision is set, but the data has no pictures. Remove it.")
     sizes = [data.audit.pictures["most_tokens"]] if data.audit.pictures else []
     if data.pictures and not sizes:  # they are all in an earlier run's rows
         keys = {key for group in data.train for one in group.sequences for key in keys_in(one.ids)}
         sizes = [len(data.pictures.block(key).ids) for key in keys]
-    return replace(model, picture_tokens=max(sizes, default=0))
+    return replace(model, picture_tokens=max(sizes, default=0), has_new_tokens=bool(data.new_tokens))
 
 # %% ../../nbs/launch/02_length.ipynb #0bdd7e9a
 def _limit(config: Config, model: ModelSpec, hardware: Hardware, data: PreparedData) -> int | None:

@@ -17,7 +17,7 @@ from ..run._earlier import has_work, likely_runs
 from ..run._identity import name_stem
 from ..run._resume import find_start
 
-# %% ../../nbs/launch/17_outlook.ipynb #d8ccffc1
+# %% ../../nbs/launch/17_outlook.ipynb #a521b7cc
 @dataclass(frozen=True)
 class Outlook:
     folder: str
@@ -25,6 +25,7 @@ class Outlook:
     refusal: str = ""
     found_step: int = 0  # of a checkpoint outside the folder, as in an earlier Kaggle version's output
     outdated: str = ""  # the folder of a run with these settings, whose data has changed since
+    starts_afresh: bool = True
 
 # %% ../../nbs/launch/17_outlook.ipynb #c8f9ed46
 def _outdated(job: Job) -> str:
@@ -32,7 +33,7 @@ def _outdated(job: Job) -> str:
     same_file = ((place, record) for place, record in earlier if name_stem(record.config) == name_stem(job.asked))
     return next((str(place.absolute()) for place, record in same_file if record.data != job.identity.data), "")
 
-# %% ../../nbs/launch/17_outlook.ipynb #2ba55f1d
+# %% ../../nbs/launch/17_outlook.ipynb #16f4cc75
 def outlook(config: Config, hardware: Hardware) -> Outlook:
     job = checked_job(config, hardware, lambda notice: None)
     folder, steps = str(job.folder.path), job.identity.steps
@@ -41,4 +42,4 @@ def outlook(config: Config, hardware: Hardware) -> Outlook:
     except InputError as error:
         return Outlook(folder, steps, str(error))
     is_outside = start.checkpoint and not start.checkpoint.is_relative_to(folder)
-    return Outlook(folder, steps, found_step=start.step if is_outside else 0, outdated=_outdated(job))
+    return Outlook(folder, steps, "", start.step if is_outside else 0, _outdated(job), start.record is None)

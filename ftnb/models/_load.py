@@ -138,7 +138,7 @@ def leading_layers(model: Any) -> int:
     kinds = [tuple(map(type, layer.modules())) for layer in decoder_layers(model)]
     return max(2, *(kinds.index(kind) + 1 for kind in kinds))
 
-# %% ../../nbs/models/08_load.ipynb #d51223eb
+# %% ../../nbs/models/08_load.ipynb #b296db4d
 @contextmanager
 def _showing(shapes: PreTrainedModel, on_weight: OnWeight) -> Iterator[None]:
     build, built = type(shapes).__init__, list[PreTrainedModel]()
@@ -159,6 +159,7 @@ def _showing(shapes: PreTrainedModel, on_weight: OnWeight) -> Iterator[None]:
     with (
         patch.object(type(shapes), "__init__", build_and_note),
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or its threads would read ahead without bound
+        patch("transformers.modeling_utils.caching_allocator_warmup"),  # which reserves room for the whole model
         torch.nn.modules.module.register_module_parameter_registration_hook(arrived),
     ):
         yield

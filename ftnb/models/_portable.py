@@ -39,12 +39,13 @@ def _with_changes(own: _Values, before: _Values, after: _Values) -> _Values:
             kept[key] = value
     return kept
 
-# %% ../../nbs/models/11_portable.ipynb #1e20736a
+# %% ../../nbs/models/11_portable.ipynb #9dbad07d
 def _with_old_names(values: _Values) -> _Values:
     old: _Values = {"torch_dtype": values["dtype"]} if values.get("dtype") else {}
-    if rope := values.get("rope_parameters"):
-        if "sliding_attention" in rope:
-            old["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
+    rope = values.get("rope_parameters") or {}
+    if "sliding_attention" in rope and values.get("model_type", "").startswith("gemma3"):
+        old["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
+    if "rope_type" in rope and not any(isinstance(value, dict) for value in rope.values()):
         scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
         old |= {key: rope[key] for key in rope.keys() - scaling.keys()}
         if values.get("model_type") == "phi3" and scaling["rope_type"] == "longrope":  # it insists on these three keys
@@ -55,10 +56,9 @@ def _with_old_names(values: _Values) -> _Values:
     }
     return values | old | inner
 
-# %% ../../nbs/models/11_portable.ipynb #262eb2fa
+# %% ../../nbs/models/11_portable.ipynb #2c077422
 def write_config(config: PreTrainedConfig, own: _Values, folder: Path) -> None:
     "Writes `config`, which began as `own`."
     before = type(config).from_dict(copy.deepcopy(own)).to_dict() if own else {}
     values = _with_changes(own, before, config.to_dict()) if own else config.to_diff_dict()
-    values = values if config.model_type.startswith("gemma4") else _with_old_names(values)
-    (folder / "config.json").write_text(json.dumps(values, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(_with_old_names(values), indent=2) + "\n")

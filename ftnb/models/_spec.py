@@ -24,7 +24,7 @@ from .wersa import _model  # noqa: F401 (registers WERSA with the Auto classes)
 # %% ../../nbs/models/02_spec.ipynb #1819481c
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# %% ../../nbs/models/02_spec.ipynb #12cb17ac
+# %% ../../nbs/models/02_spec.ipynb #0db34a89
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
@@ -40,6 +40,7 @@ class ModelSpec:
     own_tokenizer: bool = True
     train_vision: bool = False
     picture_tokens: int = 0  # of the largest picture that it is trained on
+    has_new_tokens: bool = False  # whose embeddings are trained
 
     @property
     def family(self) -> ModelFamily:

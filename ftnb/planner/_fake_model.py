@@ -89,7 +89,7 @@ def _make_fake(model: nn.Module) -> None:
                 for index, scales in enumerate(_fake_scales(module, old)):
                     module.register_buffer(f"scales_{index}", scales)  # so that they are counted
 
-# %% ../../nbs/planner/01_fake_model.ipynb #d28095ec
+# %% ../../nbs/planner/01_fake_model.ipynb #49004537
 class FakeModel:
     "The model of `spec`. Use it inside `mode`."
 
@@ -130,7 +130,7 @@ class FakeModel:
             _make_fake(self.model)
         counts = Counter(self.representatives)
         self._copies = {id(t): counts[index] for index, layer in enumerate(self.layers) for t in tensors_of(layer)}
-        self.table_bytes = sum(table.weight.nbytes for table in frozen_tables(bare))
+        self.table_bytes = sum(table.weight.nbytes for table in frozen_tables(bare)) * (not spec.has_new_tokens)
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.trained_parameters = sum(p.numel() * self._copies.get(id(p), 1) for p in self.trained)
 

@@ -129,7 +129,7 @@ def with_pictures(activations: int, spec: ModelSpec, tokens: int) -> int:
         embeddings + (max(activations, 2 * working) + kept if spec.train_vision else max(activations, working + kept))
     )
 
-# %% ../../nbs/planner/04_memory.ipynb #3aa672eb
+# %% ../../nbs/planner/04_memory.ipynb #41986d6e
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -144,6 +144,7 @@ class Estimator:
             spec.scaled,
             repr(spec.lora),
             bool(spec.picture_tokens),
+            spec.has_new_tokens,
             setup.tuned,
             gpu,
             setup.sharded and not spec.lora,

@@ -35,7 +35,7 @@ def _require_private_bucket(address: str) -> None:
 class DamagedCopy(Exception):
     "Files that aren't what their seal says."
 
-# %% ../../nbs/run/14_backup_store.ipynb #287ea54a
+# %% ../../nbs/run/14_backup_store.ipynb #bb0b99b1
 class BackupStore:
     "The files under `address`. Their names here are relative to it."
 
@@ -118,7 +118,6 @@ class BackupStore:
             for name in (read_seal(draft) or {}).get("files", ()):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 with (
-                    suppress(FileNotFoundError),
                     self._fs.open(self._path(f"{folder}/{name}")) as source,
                     (draft / name).open("wb") as target,
                 ):

@@ -23,7 +23,7 @@ from ._sealed import atomic_write, unused
 FORMAT = 2
 CONFIG = "config.yaml"
 
-# %% ../../nbs/run/03_record.ipynb #fc09e97b
+# %% ../../nbs/run/03_record.ipynb #823bcc0d
 @dataclass(frozen=True)
 class RunRecord:
     "One run. Its `id` lasts through every resume, in any folder."
@@ -39,6 +39,7 @@ class RunRecord:
     resolved: dict[str, list[Any]] = field(default_factory=dict)  # by key: what was asked for, and what ftnb took
     resumed_from: str | None = None
     started_over: bool = False  # it was begun by `run.start_over`
+    discarded: list[str] = field(default_factory=list)  # the ids of the runs that it took the place of
 
 # %% ../../nbs/run/03_record.ipynb #55a29793
 def storable(config: Config) -> Config:

@@ -5,52 +5,60 @@
 # %% auto #0
 __all__ = ['restore']
 
-# %% ../../nbs/run/16_restore.ipynb #bc788af6
+# %% ../../nbs/run/16_restore.ipynb #0b345b85
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._errors import InputError, Notify
-from ..config._config import RECORD, Config
-from ._backup import steps_in, why_not
+from ..config._config import KEPT_DATA, RECORD, Config
+from ._backup import steps_in, unfinished, why_not
 from ._backup_store import BackupStore, DamagedCopy
 from ._checkpoints import checkpoint_path, verified
-from ._earlier import has_work, likely_runs
+from ._earlier import has_work
 from ._events import parsed
 from ._folder import BEST, METRICS, RESULTS, RunFolder
-from ._identity import changed_settings, name_stem
+from ._identity import name_stem
 from ._record import RunRecord, checkpoints_in, read_record, write_record
 from ._sealed import SEAL, read_seal
 
-# %% ../../nbs/run/16_restore.ipynb #d28393d8
-def _candidates(config: Config, root: Path, store: BackupStore) -> Iterator[tuple[RunFolder, RunRecord]]:
+# %% ../../nbs/run/16_restore.ipynb #89d07444
+_IsThisRun = Callable[[RunRecord], bool]
+
+# %% ../../nbs/run/16_restore.ipynb #17efe697
+def _candidates(
+    config: Config, root: Path, store: BackupStore, is_this_run: _IsThisRun
+) -> Iterator[tuple[RunFolder, RunRecord]]:
     named = RunFolder(config.run.output).path if config.run.output else None
     for name in store.names():
         if name == named.name if named else name.startswith(f"{name_stem(config)}-"):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, RECORD).write_bytes(store.read(f"{name}/{RECORD}") or b"")
                 record = read_record(Path(scratch))
-            if record and (named or not changed_settings(record, config)):
+            if record and (named or is_this_run(record)):
                 yield RunFolder(named or root / name), record
 
-# %% ../../nbs/run/16_restore.ipynb #719bf316
+# %% ../../nbs/run/16_restore.ipynb #6590a459
 def _fetched(store: BackupStore, remote: str, local: Path, notify: Notify) -> bool:
     if not (sealed := store.read(f"{remote}/{SEAL}")):
         return False
     try:
         if not (verified(local) and (local / SEAL).read_bytes() == sealed):
             store.download(remote, local)
+    except FileNotFoundError:
+        notify(f"Skipped {remote} in the backup, which lacks a file. It is kept, and used if it becomes whole.")
+        return False
     except DamagedCopy as damage:
         notify(f"Skipped the damaged {remote} in the backup: {damage}.")
         store.write(f"{remote}/{SEAL}", b"")
         return False
     return True
 
-# %% ../../nbs/run/16_restore.ipynb #fef4ce10
+# %% ../../nbs/run/16_restore.ipynb #a478e4ad
 def _restore_run(store: BackupStore, folder: RunFolder, record: RunRecord, notify: Notify) -> None:
     name, own = folder.path.name, folder.record() if has_work(folder.path) else None
     if own and own.id != record.id:
-        if own.started_over:
+        if record.id in own.discarded:
             return
         raise InputError(f"The backup holds another run called {name}. Set run.backup to another address.")
     reached = next((step for step, path in checkpoints_in(folder.path).items() if verified(path)), 0)
@@ -64,19 +72,21 @@ def _restore_run(store: BackupStore, folder: RunFolder, record: RunRecord, notif
 
     with folder.claim():
         write_record(folder.path, record)
-        folder.rewrite_log(lambda _: parsed(store.read(f"{name}/{METRICS}") or b""))
+        events = parsed(store.read(f"{name}/{METRICS}") or b"")
+        folder.rewrite_log(lambda _: unfinished(events))
         for step in steps_in(store, f"{name}/{BEST}"):
             if _fetched(store, f"{name}/{BEST}/step-{step}", folder.path / BEST, notify):
                 break
-        for result in () if own else RESULTS:
-            _fetched(store, f"{name}/{result}", folder.path / result, notify)
+        for part in () if own else (KEPT_DATA, *RESULTS):  # a launch moves an own result aside, and makes the new one
+            if _fetched(store, f"{name}/{part}", folder.path / part, notify) and part in RESULTS:
+                folder.rewrite_log(lambda _: events)
         if (newest := next(filter(fetched, newer), None)) is not None:
             if best := (read_seal(checkpoint_path(folder, newest)) or {}).get("best"):
                 fetched(best)
             notify(f"Restored step {newest:,} of {name} from the backup.")
 
-# %% ../../nbs/run/16_restore.ipynb #6ab0b192
-def restore(config: Config, root: Path, notify: Notify) -> None:
+# %% ../../nbs/run/16_restore.ipynb #5590bf0b
+def restore(config: Config, root: Path, is_this_run: _IsThisRun, notify: Notify) -> None:
     "Copies back, under `root` unless `run.output` says otherwise, what this call may carry on from."
     if not (address := config.run.backup):
         return
@@ -84,12 +94,13 @@ def restore(config: Config, root: Path, notify: Notify) -> None:
     if "://" not in address and (Path(address).expanduser() / output.name).resolve().is_relative_to(output.resolve()):
         raise InputError("run.backup would be the run folder itself, or lie in it. Name a folder on another disk.")
     try:
-        for folder, record in list(_candidates(config, root, store := BackupStore(address))):
+        for folder, record in list(_candidates(config, root, store := BackupStore(address), is_this_run)):
             _restore_run(store, folder, record, notify)
     except InputError:
         raise
     except Exception as error:  # each kind of store has its own
         problem = f"Can't read the backup in {address}: {why_not(error)}."
-        if not (has_work(output) if config.run.output else any(likely_runs(config, root, ()))):
+        records = (read_record(place) for place in root.glob(f"{name_stem(config)}-*") if has_work(place))
+        if not (has_work(output) if config.run.output else any(map(is_this_run, filter(None, records)))):
             raise InputError(f"{problem} Check the address and its credentials, or remove run.backup.") from None
         notify(f"{problem} Carrying on from this disk.")

@@ -130,7 +130,7 @@ def _require_no_result(folder: RunFolder) -> None:
             + " run.output to a new folder, or set run.start_over=true to discard that run."
         )
 
-# %% ../../nbs/run/10_resume.ipynb #2f79e627
+# %% ../../nbs/run/10_resume.ipynb #e104686b
 def find_start(
     folder: RunFolder, config: Config, identity: Identity, notify: Notify, search: Sequence[Path] = ()
 ) -> ResumePoint:
@@ -139,7 +139,8 @@ def find_start(
     if discarding and folder.exists:
         notify(f"run.start_over is set, so the run in {folder.path} is discarded once the model has loaded.")
     elif config.run.start_over and folder.exists:
-        notify("run.start_over has acted already, so this run carries on. To begin once more, delete its folder.")
+        places = "its folder" + " and its backup" * bool(config.run.backup)
+        notify(f"run.start_over has acted already, so this run carries on. To begin once more, delete {places}.")
     start = ResumePoint() if discarding else _own_start(folder, config, identity, notify)
     if config.run.resume_from:
         start = _named_start(start, config, identity, notify)
@@ -177,10 +178,13 @@ def _bring_in(folder: RunFolder, checkpoint: Path, step: int, record: RunRecord)
         keep_best(folder, lambda draft: copy_model(lowest, draft), notes["at_step"], notes["loss"])
     copy_checkpoint(checkpoint, folder)
 
-# %% ../../nbs/run/10_resume.ipynb #031b8b29
+# %% ../../nbs/run/10_resume.ipynb #eff98738
 def begin(folder: RunFolder, start: ResumePoint, config: Config, identity: Identity) -> None:
     "Makes a claimed folder ready to train from `start`. `config` has its quantisation and precision resolved."
+    discarded = start.record.discarded if start.record else []
     if start.record is None:
+        if config.run.start_over and (old := folder.record()):
+            discarded = [*old.discarded, old.id]
         remove_from_top(folder)
         clear(folder, config.run.start_over)
     elif start.checkpoint:
@@ -196,6 +200,6 @@ def begin(folder: RunFolder, start: ResumePoint, config: Config, identity: Ident
     resumed_from = config.run.resume_from or (start.record.resumed_from if start.record else None)
     over = start.record.started_over if start.record else config.run.start_over
     record = RunRecord(run_id, storable(config), **identity.stored(), resumed_from=resumed_from, started_over=over)
-    write_record(folder.path, record)
+    write_record(folder.path, record := replace(record, discarded=discarded))
     if start.checkpoint and start.checkpoint.resolve() != checkpoint_path(folder, start.step).resolve():
         _bring_in(folder, start.checkpoint, start.step, record)

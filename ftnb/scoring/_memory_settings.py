@@ -76,8 +76,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     by_text = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
-# %% ../../nbs/scoring/00_memory_settings.ipynb #ba5235ca
+# %% ../../nbs/scoring/00_memory_settings.ipynb #f20f9d73
 def free_memory() -> None:
     "Gives back what unreachable tensors hold."
     gc.collect()
-    torch.cuda.empty_cache()  # does nothing where CUDA hasn't started
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # pinned memory has a cache of its own

@@ -55,12 +55,12 @@ class ShardOutOfMemory(FatalRankError):
             fit,
         )
 
-# %% ../../nbs/training/02_policy.ipynb #e4f01363
+# %% ../../nbs/training/02_policy.ipynb #cbb4042b
 def _savings(model: LogProbModel, memory: MemorySettings, tokens: int, ranks: int) -> Savings:
     most = Savings(len(model.layers), TILE_TOKENS * model.kernels.tiles)
     if model.device.type != "cuda":
         return most
-    table = model.model.get_input_embeddings().weight
+    table = next(model.model.get_input_embeddings().parameters())  # asked for its `weight`, peft's wrapper makes a copy
     each = tokens * table.shape[1] * (4 if model.scaled else table.itemsize)
     room, tables = (spare_ram() - 2 * GIB) // ranks, sum(table.weight.nbytes for table in model.tables)
     layers = min(memory.offload_activations + max(room // each, 0), most.recompute)

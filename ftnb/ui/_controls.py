@@ -31,7 +31,7 @@ class Offer:
     can_resume: bool = False
     carries_on: bool = False  # the run in the folder
 
-# %% ../../nbs/ui/05_controls.ipynb #d7104ebb
+# %% ../../nbs/ui/05_controls.ipynb #6aef1cc9
 def offer(outlook: Mapping[str, Any], status: Status | None, start_over: bool, outdated: ListedRun | None) -> Offer:
     "`status` is that of the run in the folder of `outlook`, if there is one."
     steps = outlook.get("steps") or 0
@@ -39,7 +39,7 @@ def offer(outlook: Mapping[str, Any], status: Status | None, start_over: bool, o
         return Offer("These settings can't carry on the run in that folder. The reason is below.")
     if status and status.state == "running":
         return Offer("Another cell or program is training this run.")
-    if status and start_over:
+    if status and start_over and outlook.get("starts_afresh", True):  # it acts only once
         return Offer("Start over discards the run in that folder.", "Start over")
     if step := outlook.get("found_step"):
         return Offer(f"Resume carries on from step {step:,} of an earlier session.", can_resume=True)
@@ -79,14 +79,13 @@ def _words(launcher: Launcher) -> str:
     # A report or a merge that failed is told of nowhere else.
     return "".join(note(line) for line in last_lines(launcher.log, 40) if "The trained result is safe" in line)
 
-# %% ../../nbs/ui/05_controls.ipynb #02494f1e
+# %% ../../nbs/ui/05_controls.ipynb #efb5668f
 def verdict_html(folder: RunFolder) -> tuple[str, bool]:
-    "The verdict and the warnings of a finished run, and whether there are any of those."
-    found = run_evaluation(folder, finished=True)
-    summary = note(words, ORANGE if found["warnings"] else GREEN) if (words := verdict(found)) else ""
-    return box("font-size:14px;font-weight:600", summary) + "".join(map(note, found["warnings"])), bool(
-        found["warnings"]
-    )
+    "The verdict and the warnings of a finished run, and whether they are bad news."
+    words = verdict(found := run_evaluation(folder, finished=True))
+    is_bad = bool(found["warnings"]) or words.startswith(("Worse", "No clear"))
+    summary = note(words, ORANGE if is_bad else GREEN) if words else ""
+    return box("font-size:14px;font-weight:600", summary) + "".join(map(note, found["warnings"])), is_bad
 
 # %% ../../nbs/ui/05_controls.ipynb #27396bf9
 _DOING = {
@@ -96,7 +95,7 @@ _DOING = {
     "finishing": "Trained and saved. Writing the report…",
 }
 
-# %% ../../nbs/ui/05_controls.ipynb #550b4102
+# %% ../../nbs/ui/05_controls.ipynb #33e165f3
 class Controls:
     "The buttons of a form, and the run that they are about. `forward` is shown once that has finished."
 
@@ -106,7 +105,7 @@ class Controls:
         self.follower: RunFollower | None = None
         self.verdict, self._has_warnings, self._judged = "", False, None
         self._start, self._resume = button("Start", lambda: act(launch)), button("Resume", lambda: act(launch))
-        self._pause = button("Pause", lambda: act(launcher.pause))
+        self._pause = button("Pause", lambda: act(self._ask_to_pause))
         self._status, self._said, self._board = (
             w.HTML(layout={"flex": "1 1 200px"}).add_class("ftnb-status"),
             w.HTML(),
@@ -116,6 +115,12 @@ class Controls:
             [self._start, self._pause, self._resume, self._status], layout=WRAPPING | {"margin": "10px 0 4px 0"}
         )
         self.widget = w.VBox([buttons, self._said, self._board, forward])
+
+    def _ask_to_pause(self) -> None:
+        if self._launcher.active:
+            self._launcher.pause()
+        elif self.follower and self.follower.folder.running:  # another cell or program started it
+            self.follower.folder.request_stop()
 
     def follow(self, path: str | None) -> Status | None:
         "Reads on in the run folder `path`, and gives the run's status if there is one."
@@ -139,7 +144,8 @@ class Controls:
         )
         self._start.description = self.offer.start or "Start"
         self._start.disabled, self._resume.disabled = not self.offer.start, not self.offer.can_resume
-        self._pause.disabled = state not in ("starting", "running")
+        is_anothers = status and status.state == "running" and not launcher.active
+        self._pause.disabled = state not in ("starting", "running") and not is_anothers
         for each in (self._start, self._resume):
             each.button_style = "" if each.disabled else "primary"
         before = {"stopped": "Stopped before training began. ", "failed": "It failed to start. "}.get(

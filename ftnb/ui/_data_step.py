@@ -76,8 +76,8 @@ def with_role(roles: Mapping[str, str], built: str, column: str, role: str) -> T
         | ({"data.response": ""} if role == "response" else {})
     )
 
-# %% ../../nbs/ui/10_data_step.ipynb #7fd47795
-_WIDTH, _PLACE, _MOST_COLUMNS = 176, 64, 30
+# %% ../../nbs/ui/10_data_step.ipynb #c8218583
+_WIDTH, _PLACE = 176, 64
 
 # %% ../../nbs/ui/10_data_step.ipynb #f5094c07
 def _table_html(table: Mapping[str, Any], roles: Mapping[str, str]) -> str:
@@ -106,12 +106,12 @@ def _table_html(table: Mapping[str, Any], roles: Mapping[str, str]) -> str:
         ]
     return box(f"font-size:12px;width:{_PLACE + _WIDTH * len(roles)}px", *lines)
 
-# %% ../../nbs/ui/10_data_step.ipynb #d0c2c652
+# %% ../../nbs/ui/10_data_step.ipynb #a17d7f3b
 class DataStep:
     "`change` sets some fields."
 
     def __init__(self, fields: Fields, change: Callable[[Texts], None], forward: Any) -> None:
-        self._change, self._prompt = change, fields["data.prompt"].row
+        self._change, self._fields, self._prompt = change, fields, fields["data.prompt"].row
         self.pickers: dict[str, Any] = {}  # by column
         self._roles, self._built, self._table = dict[str, str](), "", dict[str, Any]()
         self._heads, self._rows = w.HBox(layout={"margin": f"0 0 0 {_PLACE}px"}), w.HTML(layout={"margin": "0"})
@@ -128,7 +128,10 @@ class DataStep:
         table = parts.get("table") or self._table
         is_settled = table.get("roles") or not is_checking
         self._table = table = table if is_settled else table | {"roles": self._table.get("roles", {})}
-        self._roles = roles_of(table.get("columns", [])[:_MOST_COLUMNS], config, table.get("roles", {}))
+        roles = roles_of(columns := table.get("columns", []), config, table.get("roles", {}))
+        self._roles = {name: role for name, role in roles.items() if role or name in columns[:40] + columns[-20:]}
+        hidden = len(roles) - len(self._roles)
+        others = hint(f"{hidden:,} unused columns aren't shown. To use one, name it under Train, More settings.")
         found = table.get("roles", {}).get("prompt", "")
         self._built = (config and config.data.prompt) or (found if "{" in found else "")
         if list(self.pickers) != list(self._roles):
@@ -139,7 +142,7 @@ class DataStep:
         show(self._prompt, len(self._roles) > 1 or self._built)
         has_data = config and config.data.path
         waiting = hint("Reading the examples… You can go on editing.") if is_checking and has_data else ""
-        self._audit.value = panel("What will be learned", parts.get("audit", waiting))
+        self._audit.value = others * bool(hidden) + panel("What will be learned", parts.get("audit", waiting))
         self._python.value = in_python(as_call("ftnb.check", config, "objective", "model", "data")) if config else ""
 
     def _make_pickers(self) -> None:
@@ -156,4 +159,5 @@ class DataStep:
 
     def _picked(self, column: str, role: str) -> None:
         if role != self._roles.get(column):
-            self._change(with_role(self._roles, self._built, column, role))
+            texts = with_role(self._roles, self._built, column, role)
+            self._change({key: new for key, new in texts.items() if new or self._fields[key].text != "none"})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KAGGLE_OUTPUT', 'as_files', 'download_widget']
 
-# %% ../../nbs/ui/13_downloads.ipynb #74005eb6
+# %% ../../nbs/ui/13_downloads.ipynb #05a96bba
 import os
 import zipfile
 from contextlib import suppress
@@ -19,7 +19,7 @@ import psutil
 from .._display import BLUE, box, text
 from ..hardware._machine import platform_of
 from ..run._checkpoints import size_text
-from ..run._sealed import SEAL, atomic_write, read_seal
+from ..run._sealed import SEAL, atomic_write, read_seal, sha256_of
 from ._storage import read_json
 from ._widgets import button, hint
 
@@ -27,15 +27,20 @@ from ._widgets import button, hint
 _LARGE = 2**28  # bytes
 KAGGLE_OUTPUT = Path("/kaggle/working")
 
-# %% ../../nbs/ui/13_downloads.ipynb #0ffd3870
+# %% ../../nbs/ui/13_downloads.ipynb #ab0e9b56
 def as_files(folder: Path, archive: Path) -> list[Path]:
     "The files to download for the sealed `folder`. Those that are small are put in `archive`."
     sizes = {name: file["bytes"] for name, file in (read_seal(folder) or {})["files"].items() if name != SEAL}
     small = [name for name, size in sizes.items() if size < _LARGE] if len(sizes) > 1 else []
-    if small[1:]:
+    inside = f"{archive.stem}/" * (len(small) == len(sizes))  # or else its files must unpack beside the large ones
+    made_from = b""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(archive) as zipped:
+        made_from = zipped.comment
+    if small[1:] and made_from != (wanted := sha256_of(folder / SEAL).encode()):
         with atomic_write(archive) as draft, zipfile.ZipFile(draft, "w") as zipped:
+            zipped.comment = wanted
             for name in small:
-                zipped.write(folder / name, f"{archive.stem}/{name}")
+                zipped.write(folder / name, inside + name)
     return [*[archive] * bool(small[1:]), *(folder / name for name in sizes if not small[1:] or name not in small)]
 
 # %% ../../nbs/ui/13_downloads.ipynb #5ae3aecd

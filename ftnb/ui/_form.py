@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Form', 'configure']
 
-# %% ../../nbs/ui/15_form.ipynb #e0b3660f
+# %% ../../nbs/ui/15_form.ipynb #ddc0a6ea
 import hashlib
 import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ from ._texts import SCHEMA, Texts, as_call, as_command, as_yaml, from_texts, jud
 from ._widgets import Pages, Upload, button, code, discard, hint, in_python, panel, row, widgets_in
 from ._worker import Worker
 
-# %% ../../nbs/ui/15_form.ipynb #c4eeecb4
+# %% ../../nbs/ui/15_form.ipynb #ff66520c
 def _state_of(path: str | Path) -> object:
     with suppress(OSError, ValueError):
-        return (found := Path(path).expanduser().stat()).st_size, found.st_mtime_ns
+        place, runs = Path(path).expanduser().absolute(), home().absolute().parent
+        inside = (each for each in islice(place.rglob("*"), 200) if not each.is_relative_to(runs))  # of many, only some
+        return sorted((found.st_size, found.st_mtime_ns) for found in map(Path.stat, [place, *inside]))
     return None
 
 # %% ../../nbs/ui/15_form.ipynb #c9fb3de9
@@ -76,7 +79,7 @@ def _plan_html(parts: Mapping[str, Any], is_checking: bool) -> str:
 _STEPS = ("Data", "Train", "Judge", "Take it")
 _IN_DATA = ("data.path", "data.prompt", "objective", "preference.rewards")
 
-# %% ../../nbs/ui/15_form.ipynb #1c1983b3
+# %% ../../nbs/ui/15_form.ipynb #8847b607
 class Form(w.VBox):  # type: ignore[misc]
     "The widget that `configure` returns."
 
@@ -88,6 +91,7 @@ class Form(w.VBox):  # type: ignore[misc]
         self._launcher, self._checker = Launcher(memory.path), Worker("ftnb.ui._checks:check_config", self._act)
         self._checked: tuple[Config | None, str] = None, ""
         self._kept, self._file, self._by_file = Texts(), "", dict[str, Texts]()
+        self._followed: str | None = None
         self._found_models, self._pages = list[str](), list[SavedPage]()
         # In a batch run nobody would see the findings, and finding them would slow the next cell.
         self._attended = has_browser() or (kernel() is None and os.environ.get("KAGGLE_KERNEL_RUN_TYPE") != "Batch")
@@ -118,7 +122,7 @@ class Form(w.VBox):  # type: ignore[misc]
             if self._cells:
                 self._cells.unregister("pre_run_cell", self._make_room)
             with self._turn:
-                for worker in (self._checker, self._judge.worker, self._take.worker):
+                for worker in (self._checker, self._judge.worker, self._take.worker, *self._take.jobs.values()):
                     worker.stop()
                 for top in (*(page.frame for page in self._pages), self):
                     discard(top)
@@ -245,6 +249,8 @@ class Form(w.VBox):  # type: ignore[misc]
 
     def _draw(self) -> None:
         self._launcher.update()
+        for job in self._take.jobs.values():
+            job.update()
         active, texts = self._launcher.active, self._fields.texts
         config, problems = judge(texts)
         self._check(usable := config or sound_part(texts, problems))
@@ -261,8 +267,8 @@ class Form(w.VBox):  # type: ignore[misc]
             is_wrong = any(step == ("Data" if key in _IN_DATA else "Train") for key in problems)
             own.description = f"{at}. {step}" + " ⚠" * is_wrong
         if self._steps.current == "Judge":
-            self._judge.draw(active)
-        if self._steps.current == "Take it" or self._take.is_busy:
+            self._judge.draw(active or self._take.is_busy)
+        if self._steps.current == "Take it":
             self._take.draw(active)
         for page in self._pages if not active else ():
             page.keep(self._controls.follower, self._controls.verdict)
@@ -275,9 +281,10 @@ class Form(w.VBox):  # type: ignore[misc]
             Path(place).expanduser().absolute() for place in (path, launcher.folder, texts.get("run.output")) if place
         }
         status, runs = self._controls.follow(path), self._runs.read()
-        if launcher.active and path:
-            self._picked.path = Path(path)
-        self._picked.draw(runs)
+        if (followed := path if launcher.active else None) and followed != self._followed:
+            self._picked.path = Path(followed)
+        self._followed = followed
+        self._picked.draw(runs, is_locked=self._take.is_busy)
         further = {f"Train further: {run.name}": relative(run.path) for run in runs if run.status.state == "finished"}
         models = self._models | {path: path for path in self._found_models} | further
         self._pickers["model"].offer({label: {"model.name": name} for label, name in models.items()})
@@ -287,6 +294,8 @@ class Form(w.VBox):  # type: ignore[misc]
         offered = offer(outlook, status, "run.start_over" in texts, outdated)
         if problems or _missing(texts):
             offered = Offer("To start, mend what is listed below." if problems else _missing(texts))
+        elif self._take.is_busy:
+            offered = Offer("Wait for the work under Take it to end, or stop it.")
         elif self._checker.busy and not (outlook or is_launched) and runs:
             offered = Offer("Checking whether these settings belong to an earlier run…")
         elif offered.start == "Start":
@@ -309,6 +318,7 @@ class Form(w.VBox):  # type: ignore[misc]
     def _check(self, config: Config | None) -> None:
         if self._launcher.active:
             self._checker.retire()  # training needs the memory
+            self._checked = self._checked[0], ""  # and changes what the next launch would do
         elif (config, _stamp(config)) != self._checked:
             old, self._checked = self._checked[0], (config, _stamp(config))
             is_wanted = config and (config.model.name or config.preference.start_from) and self._attended

@@ -23,7 +23,7 @@ from ._texts import Texts
 from ._widgets import WRAPPING, Act, button, discard, hint, in_python, panel, row, show
 from ._worker import Worker
 
-# %% ../../nbs/ui/12_judge_step.ipynb #a061ed4f
+# %% ../../nbs/ui/12_judge_step.ipynb #c7a9939a
 class RunPicker:
     "The run that Judge and Take it are about. Each has a list, and the two agree."
 
@@ -42,13 +42,13 @@ class RunPicker:
         self._lists[-1].observe(self._chosen, "value")
         return row("Run", [self._lists[-1]], w.HTML())
 
-    def draw(self, runs: list[ListedRun]) -> None:
+    def draw(self, runs: list[ListedRun], is_locked: bool) -> None:
         self.runs, self._showing = runs, True
         options = tuple((f"{run.name}: {run.status.state.replace('died', 'killed')}", str(run.path)) for run in runs)
         for widget in self._lists:
             if tuple(widget.options) != options:
                 widget.options = options
-            widget.value = self.picked and str(self.picked.path)
+            widget.value, widget.disabled = self.picked and str(self.picked.path), is_locked
         self._showing = False
 
     def _chosen(self, change: Any) -> None:

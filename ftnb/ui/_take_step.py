@@ -121,7 +121,7 @@ def _options(widget: Any, options: dict[str, str]) -> None:
         widget.options = pairs
         widget.value = chosen if chosen in options else pairs[0][1]
 
-# %% ../../nbs/ui/14_take_step.ipynb #54761ef3
+# %% ../../nbs/ui/14_take_step.ipynb #09669d25
 class TakeStep:
     "Its logs are named like `stem`."
 
@@ -135,6 +135,7 @@ class TakeStep:
         self._repo = w.Text(placeholder="you/my-model", continuous_update=False)
         self._drawn: Any = None
         self._drawing = False
+        self._overwrite = w.Checkbox(description="Overwrite its files", indent=False, layout={"width": "auto"})
         for widget in (self._form, self._type, self._repo):
             widget.observe(lambda _: None if self._drawing else act(lambda: None), "value")
         self._make = button("Make the file", lambda: act(self._export), button_style="primary")
@@ -142,14 +143,17 @@ class TakeStep:
         self._upload = Upload("Upload a file", lambda path: act(lambda: self._predict(path)))
         self._about, self._python, self._empty = w.HTML(), w.HTML(), w.HTML()
         private = (
-            "Sends the form chosen above to a private repository. It needs a token in HF_TOKEN. No example is sent."
+            "Sends the form chosen above to a private repository, which is named after the run if you give no name. "
+            "It needs a token in HF_TOKEN. No example is sent."
         )
         labelled = "A table with the columns that the prompt needs. It comes back with a prediction for each row."
         self._body = w.VBox(
             [
                 row("Form", [self._form, self._type, self._make], w.VBox([self._about, self.jobs["export"].widget])),
                 row(
-                    "Hugging Face", [self._repo, self._push], w.VBox([w.HTML(hint(private)), self.jobs["push"].widget])
+                    "Hugging Face",
+                    [self._repo, self._overwrite, self._push],
+                    w.VBox([w.HTML(hint(private)), self.jobs["push"].widget]),
                 ),
                 row("Label a file", [self._upload], w.VBox([w.HTML(hint(labelled)), self.jobs["predict"].widget])),
                 self._python,
@@ -170,8 +174,6 @@ class TakeStep:
         self._empty.value = (
             "" if result else hint("This run hasn't finished." if run else "There are no runs yet. Train one first.")
         )
-        for job in self.jobs.values():
-            job.update()
         if run and result:
             self._drawing = True
             self._draw_run(run.path, result, is_training)
@@ -218,7 +220,7 @@ class TakeStep:
         self._python.value = in_python(
             f"run = ftnb.Run({relative(path)!r})",
             "run.result" if form == "adapter" else f"run.export({form!r}{options})",
-            f"run.push({self._repo.value.strip() or 'you/my-model'!r}, {form!r}{options})",
+            f"run.push({self._repo.value.strip() or None!r}, {form!r}{options})",
             "run.predict('new.csv', out='labelled.csv')",
         )
 
@@ -245,9 +247,8 @@ class TakeStep:
 
     def _send(self) -> None:
         form, *dtype = self._choice()
-        self._start(
-            "push", ["--what", form, *(f"--dtype={each}" for each in dtype), "--", *self._repo.value.split()[:1]]
-        )
+        options = [*(f"--dtype={each}" for each in dtype), *["--overwrite"] * self._overwrite.value]
+        self._start("push", ["--what", form, *options, "--", *self._repo.value.split()[:1]])
 
     def _predict(self, file: Path) -> None:
         suffix = file.suffix if file.suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet") else ".csv"

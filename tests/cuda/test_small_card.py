@@ -67,7 +67,7 @@ def test_each_setting_frees_the_card_of_what_it_should():
 def test_a_row_that_is_too_long_with_every_layer_recomputed_is_offloaded(settings, assert_same_run, tmp_path):
     sizes = {"num_hidden_layers": 24, "hidden_size": 512, "intermediate_size": 64}
     file = settings(
-        [{"prompt": f"{n}?", "response": "and " * 520} for n in range(2)],
+        [{"prompt": f"{n}?", "response": "and " * 490} for n in range(2)],
         model={"name": save_tiny(tmp_path / "deep", **sizes), "precision": "fp32"},
         data={"eval_size": 0},
         train={"batch_size": 1, "steps": 1},
@@ -76,7 +76,7 @@ def test_a_row_that_is_too_long_with_every_layer_recomputed_is_offloaded(setting
     free_memory()
     torch.cuda.reset_peak_memory_stats()
     large = ftnb.train(file, run={"output": "large"})
-    inputs, peak = 24 * 2100 * 512 * 4, torch.cuda.max_memory_reserved()
+    inputs, peak = 24 * 1980 * 512 * 4, torch.cuda.max_memory_reserved()
     free_memory()
     torch.cuda.set_per_process_memory_fraction((peak - inputs / 2) / torch.cuda.mem_get_info()[1])
     try:
