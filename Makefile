@@ -10,7 +10,14 @@ CUDA := .venv-cuda/bin
 CUDA_TORCH ?= torch==2.14.1
 ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') $(CUDA)/python
 
-.PHONY: test test-cuda gpu-check test-platforms test-install demo bench docs lint export
+.PHONY: check test test-cuda gpu-check test-platforms test-install demo bench docs lint export
+
+CHANGED_NOTEBOOKS = $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb' | xargs -r -n 1 basename | paste -sd '|')
+QUICK_TESTS := tests/test_config.py
+
+check: lint
+	changed=$(CHANGED_NOTEBOOKS); test -z "$$changed" || OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2 --file-re "$$changed"
+	$(BIN)/pytest -n 2 --dist loadfile -q $(QUICK_TESTS)
 
 # Tests start many processes, so the source is compiled once. Some wait for those, so there is a third worker.
 test: lint
@@ -56,6 +63,7 @@ docs: $(READY)
 lint: $(READY)
 	$(BIN)/python scripts/check_export.py
 	$(BIN)/python scripts/config_reference.py --check
+	$(BIN)/python scripts/api_reference.py --check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -66,6 +74,7 @@ export: $(READY)
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 	$(BIN)/python scripts/config_reference.py
+	$(BIN)/python scripts/api_reference.py
 
 $(READY): settings.ini constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ftnb needs Python 3.11 or later: try make PYTHON=python3.12")'

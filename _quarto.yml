@@ -24,27 +24,35 @@ website:
     collapse-level: 1
     contents:
       - index.md
-      - section: Tutorials
-        contents: tutorials/*
-      - section: Manual
+      - section: Start
         contents:
+          - docs/start.md
           - docs/notebook.md
-          - docs/training.md
+          - section: Tutorials
+            contents: tutorials/*
+      - section: How to
+        contents:
+          - docs/data.md
           - docs/models.md
           - docs/tuning.md
-          - docs/data.md
+          - docs/evaluating.md
+          - docs/export.md
           - docs/pictures.md
+          - docs/preference.md
+          - docs/multi-gpu.md
+          - docs/recipes.md
+      - section: Reference
+        contents:
+          - docs/api.md
           - docs/config.md
           - docs/hardware.md
           - docs/runs.md
           - docs/monitoring.md
-          - docs/multi-gpu.md
-          - docs/evaluating.md
-          - docs/export.md
-          - docs/preference.md
-          - docs/recipes.md
-          - docs/wersa.md
+      - section: How it works
+        contents:
+          - docs/training.md
           - docs/performance.md
+          - docs/wersa.md
           - docs/architecture.md
       - section: Source
         contents:

@@ -37,7 +37,11 @@ say how a run proceeds and may change between launches; the rest decide what is 
 
 
 def row(key, field) -> str:
-    default = "" if field.default in (None, {}, []) else f"`{yaml.safe_dump(field.default, default_flow_style=True, width=9999).splitlines()[0]}`"
+    default = (
+        ""
+        if field.default in (None, {}, [])
+        else f"`{yaml.safe_dump(field.default, default_flow_style=True, width=9999).splitlines()[0]}`"
+    )
     choices = [
         choice
         for kind in (field.annotation, *getattr(field.annotation, "__args__", ()))

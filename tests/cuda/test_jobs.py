@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ftnb
+from ftnb.models._tiny import save_tiny
 
 KILLED_AFTER_A_CHECKPOINT = """
 import os, signal, ftnb
@@ -112,3 +115,28 @@ def test_a_sweep_trains_a_run_on_each_card(settings, cli, mock):
     assert [(row["status"], row["train.lr"]) for row in table] == [("finished", rate) for rate in (1e-2, 1e-3, 1e-5)]
     assert "on GPU 0" in done.stderr and "on GPU 1" in done.stderr
     assert {ftnb.Run(row["path"]).metrics("start")[0]["devices"] for row in table} == {1}
+
+
+def test_k_quants_made_on_the_card_are_as_exact_as_the_cpus(tmp_path, sums, monkeypatch):
+    model = save_tiny(tmp_path / "wide", hidden_size=256, intermediate_size=256)
+    run = ftnb.train(model=model, data=sums, train={"steps": 1}, run={"report_time": 0})
+
+    def weights(name, dtype):
+        tensors = gguf.GGUFReader(run.export("gguf", f"{name}.gguf", dtype=dtype, check=False)).tensors
+        assert dtype == "f32" or {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in tensors}
+        return np.concatenate([gguf.dequantize(tensor.data, tensor.tensor_type).ravel() for tensor in tensors])
+
+    exact, on_card = weights("exact", "f32"), weights("card", "q4_k_m")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert np.std(on_card - exact) == pytest.approx(np.std(weights("host", "q4_k_m") - exact), rel=0.01)
+
+
+def test_the_allocator_is_set_though_cuda_has_started(monkeypatch):
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
+    program = (
+        "import torch; torch.zeros(1).cuda()\n"
+        "from ftnb.hardware._platform import prepare_environment; prepare_environment()\n"
+        "held = torch.empty(2**24, device='cuda')\n"
+        "print(any(segment['is_expandable'] for segment in torch.cuda.memory_snapshot()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True"]
