@@ -176,7 +176,9 @@ def main() -> None:
     parser.add_argument("--no-nf4", action="store_true", help="don't repeat the first file in NF4")
     parser.add_argument("--nf4-only", action="store_true")
     parser.add_argument(
-        "--quick", action="store_true", help="race a padding-free TRL, without a search for the best peer"
+        "--quick",
+        action="store_true",
+        help="race a padding-free transformers + peft, without a search for the best peer",
     )
     options = parser.parse_args()
     if missing := [str(path) for path in options.files if not (path.exists() or str(path) in [*OBJECTIVES, "random"])]:
@@ -193,12 +195,15 @@ def main() -> None:
         rows = (random_rows if name == "random" else make)(options.steps * batch)
         print(f"\n{path.name}, quant {quant}", flush=True)
         peer, trial = (
-            (Contender("TRL", batch, True, False), math.inf) if options.quick else best_peer(rows[:batch], quant)
+            (Contender("transformers + peft", batch, True, False), math.inf)
+            if options.quick
+            else best_peer(rows[:batch], quant)
         )
         steps = {OURS: options.steps, peer: options.steps, DEFAULTS: options.default_steps}
         if hardware.gpus and name not in OBJECTIVES and find_spec("unsloth"):
             steps[Contender("Unsloth")] = options.steps
-        results = race(rows, batch, quant, steps)
+        if len(results := race(rows, batch, quant, steps)) < 2:
+            raise SystemExit("No peer could train, so there was no race.")
         report([rows[first : first + batch] for first in range(0, len(rows), batch)], results, trial, flops)
 
 

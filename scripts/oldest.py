@@ -4,9 +4,10 @@ from configparser import ConfigParser
 from pathlib import Path
 
 ALSO_THERE = ["fastcore<2", "torchao==0.10.0"]
+FIRST_WHEELS = {"pandas>=2.2": "pandas>=2.2.3"}  # for Python 3.13
 
 settings = ConfigParser()
 settings.read(Path(__file__).parent.parent / "settings.ini", encoding="utf-8")
 extras = [settings["extras"][name] for name in ("wandb", "tensorboard")]
 for requirement in [*settings["package"]["requirements"].split(), *extras, *ALSO_THERE]:
-    print(requirement.replace(">=", "=="))
+    print(FIRST_WHEELS.get(requirement, requirement).replace(">=", "=="))

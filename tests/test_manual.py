@@ -52,6 +52,8 @@ def test_a_program_of_the_manual_runs(code, folder, tiny, monkeypatch):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
     preference = {"objective": "dpo", "data": "pairs.jsonl"} if "label_smoothing" in code else {"data": "chats.jsonl"}
     Path("run.yaml").write_text(json.dumps({"model": tiny, **preference}))
+    if "my-run" in code and "echo" not in code:  # an earlier block of its page has trained it
+        shutil.copytree("RUN", "my-run")
     language, code = BLOCKS[code][1], re.sub(r"(HuggingFaceTB|Qwen|meta-llama)/[\w.-]+", tiny, code)
     if language == "python":
         model = AutoModelForCausalLM.from_pretrained(tiny) if "Trainer(" in code else tiny
@@ -85,3 +87,21 @@ def test_the_names_that_the_manual_uses_exist(folder, tiny):
         assert hasattr(ftnb, name), name
     for name in set(re.findall(r"`run\.(\w+)", text)) - {"yaml"}:
         assert hasattr(run, name) or hasattr(run.config.run, name), name
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    pages = {page: page.read_text() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+    for notebook in ROOT.glob("nbs/**/*.ipynb"):
+        cells = json.loads(notebook.read_bytes())["cells"]
+        pages[notebook] = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    broken = []
+    for page, text in pages.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", text)):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
+    assert len(pages) > 100 and not broken
