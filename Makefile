@@ -13,7 +13,7 @@ ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_availa
 .PHONY: check test test-cuda gpu-check test-platforms test-install demo bench docs lint export
 
 CHANGED_NOTEBOOKS = $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb' | xargs -r -n 1 basename | paste -sd '|')
-QUICK_TESTS := tests/test_config.py
+QUICK_TESTS := tests/test_config.py tests/test_run_folder.py tests/test_collators.py
 
 check: lint
 	changed=$(CHANGED_NOTEBOOKS); test -z "$$changed" || OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2 --file-re "$$changed"

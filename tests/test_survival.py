@@ -315,7 +315,7 @@ def test_the_model_is_free_while_the_error_is_still_held(train, monkeypatch, err
     try:
         with pytest.raises(type(error)) as caught:
             train()
-        assert caught.value is error
+        assert error in (caught.value, caught.value.__context__)  # an interrupt is raised again, to show as one line
         assert held
         assert not any(reference() is not None for reference in held)
     finally:

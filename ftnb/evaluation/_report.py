@@ -155,13 +155,12 @@ def _other_curves(events: list[LogEntry]) -> dict[str, Figure]:
     names = [name for name in logged if name not in ("loss", "accuracy")][:9]
     return {"Other measures": plot_measures(events, {name: name for name in names})} if names else {}
 
-# %% ../../nbs/evaluation/06_report.ipynb #c9be69e1
+# %% ../../nbs/evaluation/06_report.ipynb #ac0affef
 def run_report(folder: RunFolder, found: Evaluation, state: str, with_curves: bool = True, title: str = "") -> str:
     "The report of a run whose status is `state`."
     config, events, status = folder.config(), folder.events(), folder.status()
-    pictures = {"Training": plot_curves(events)} if status.step else {}
-    pictures |= _other_curves(events)
+    pictures = {"Training": plot_curves(events)} | _other_curves(events) if status.step and with_curves else {}
     method = config.method + ("" if config.model.quant == "none" else f" on {config.model.quant}")
     objective = "supervised" if config.objective == "sft" else config.objective.upper()
     subtitle = f"{config.model.name} · {objective}, {method} · {state} at step {status.step:,} of {status.steps:,}"
-    return render(found, config, title or folder.path.name, subtitle, pictures if with_curves else {})
+    return render(found, config, title or folder.path.name, subtitle, pictures)

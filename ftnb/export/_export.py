@@ -74,7 +74,7 @@ class ExportSpec:
     def file_name(self) -> str:
         return f"model-{self.dtype}.gguf"
 
-# %% ../../nbs/export/08_export.ipynb #b6a3087a
+# %% ../../nbs/export/08_export.ipynb #469da9f0
 def exportable(folder: RunFolder, unfinished: bool) -> Path:
     "The run's result, or with `unfinished` its newest checkpoint, once its files are known to be sound."
     status = folder.status()
@@ -82,7 +82,7 @@ def exportable(folder: RunFolder, unfinished: bool) -> Path:
         saved_model(folder)  # says what is lost, if there is nothing to make it again from
     if not unfinished and finished_result(folder) is None:
         again = "Its result is missing or damaged: run the same training command to make it again"
-        carry_on = f"It is {status.state} at step {status.step:,} of {status.steps:,}: train it to the end"
+        carry_on = f"It has got to step {status.step:,} of {status.steps:,}: train it to the end"
         raise InputError(
             f"The run in {folder.path} isn't finished. {again if status.state == 'finished' else carry_on}, "
             "or pass --unfinished (in Python, unfinished=True) to use its newest checkpoint."

@@ -42,7 +42,7 @@ class _Saved(torch.autograd.Function):
         ctx.save_for_backward(x)
         return x.new_empty(0)
 
-# %% ../../nbs/kernels/08_tiles.ipynb #8894669b
+# %% ../../nbs/kernels/08_tiles.ipynb #e1c2c76d
 class _InTiles(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[[Tensor], Tensor], size: int, saved: Any, x: Tensor, *trained: Tensor) -> Any:
@@ -56,7 +56,7 @@ class _InTiles(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), ctx.saved = ctx.saved.saved_tensors, None
+        (x,), ctx.saved = ctx.saved[0].grad_fn.saved_tensors, None
         of_x, of_trained = torch.empty_like(x), list(map(torch.zeros_like, ctx.trained))
         with ctx.again():
             for rows in tile_rows(len(x), ctx.size):
@@ -70,7 +70,7 @@ class _InTiles(torch.autograd.Function):
                     total += gradient
         return None, None, None, of_x, *of_trained
 
-# %% ../../nbs/kernels/08_tiles.ipynb #9dc87aa5
+# %% ../../nbs/kernels/08_tiles.ipynb #3f53cf9e
 def in_tiles(
     module: nn.Module, forward: Callable[..., Any], size: Callable[[], int], /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -78,7 +78,8 @@ def in_tiles(
     if kwargs or len(args) != 1 or args[0].ndim != 3 or not 0 < size() < args[0].shape[:2].numel():
         return forward(*args, **kwargs)
     x, trained = args[0].flatten(0, 1), [weight for weight in module.parameters() if weight.requires_grad]
-    saved = _Saved.apply(x, *trained).grad_fn  # type: ignore[no-untyped-call]
+    # Older versions of torch free what was saved once this tensor goes. In a list, autograd takes it for no input.
+    saved = [_Saved.apply(x, *trained)]  # type: ignore[no-untyped-call]
     return _InTiles.apply(forward, size(), saved, x, *trained).unflatten(0, args[0].shape[:2])  # type: ignore[no-untyped-call]
 
 # %% ../../nbs/kernels/08_tiles.ipynb #824841eb

@@ -79,7 +79,7 @@ def _plan_html(parts: Mapping[str, Any], is_checking: bool) -> str:
 _STEPS = ("Data", "Train", "Judge", "Take it")
 _IN_DATA = ("data.path", "data.prompt", "objective", "preference.rewards")
 
-# %% ../../nbs/ui/15_form.ipynb #8847b607
+# %% ../../nbs/ui/15_form.ipynb #5c351c0b
 class Form(w.VBox):  # type: ignore[misc]
     "The widget that `configure` returns."
 
@@ -122,8 +122,10 @@ class Form(w.VBox):  # type: ignore[misc]
             if self._cells:
                 self._cells.unregister("pre_run_cell", self._make_room)
             with self._turn:
-                for worker in (self._checker, self._judge.worker, self._take.worker, *self._take.jobs.values()):
+                for worker in (self._checker, self._judge.worker, self._take.worker):
                     worker.stop()
+                for job in self._take.jobs.values():
+                    job.stop()
                 for top in (*(page.frame for page in self._pages), self):
                     discard(top)
         super().close()

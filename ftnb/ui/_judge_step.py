@@ -83,13 +83,13 @@ def _runs_html(runs: list[ListedRun], picked: ListedRun) -> str:
     picture = f'<img alt="Loss, step by step" style="max-width:100%" src="data:image/png;base64,{curves}">'
     return panel("All runs, the best first" if runs[1:] else "Training", listed * bool(runs[1:]) + picture)
 
-# %% ../../nbs/ui/12_judge_step.ipynb #50d2b9d2
+# %% ../../nbs/ui/12_judge_step.ipynb #20b890a1
 def _report_html(run: ListedRun) -> str:
     from ftnb.evaluation._report import run_report
 
     folder, state = RunFolder(run.path), run.status.state
     report = run_report(folder, run_evaluation(folder, state == "finished"), state, with_curves=False, title=run.name)
-    return box("overflow-x:auto", report)
+    return box("overflow:auto;max-height:900px", report)  # or a hundred answers would bury the table of runs
 
 # %% ../../nbs/ui/12_judge_step.ipynb #beb6e2c6
 class JudgeStep:
