@@ -115,6 +115,30 @@ def test_only_this_calls_run_is_restored_though_its_reward_is_a_function(setting
     assert (len(list(Path("backup").iterdir())), len(list(Path("runs").iterdir()))) == (2, 1)
 
 
+def test_a_shorter_run_on_a_new_disk_gets_a_backup_of_its_own(settings):
+    first = paused_at(5, config := settings.replace(run={"output": None})).path.name
+    lose_the_disk()
+    run = ftnb.train(config, train={"steps": 3})
+    assert run.path.name != first and backed_up(run.path.name) == weights(run)
+
+
+def test_what_is_deleted_on_one_side_comes_back_from_the_other_without_training(settings):
+    before = weights(ftnb.train(settings))
+    shutil.rmtree("run/checkpoints")
+    Path("backup/run/adapter/adapter_model.safetensors").unlink()
+    run = ftnb.train(settings)
+    assert len(run.metrics("start")) == 1 and backed_up() == before and Path("run/checkpoints/step-9").exists()
+
+
+def test_a_run_that_was_started_over_stays_so_though_it_saved_nothing(settings):
+    ftnb.train(settings)
+    slower = settings.replace(train={"lr": 1e-3})
+    ftnb.train(slower, run={"start_over": True, "backup": None})
+    for saved in ("checkpoints", "adapter", "best"):
+        shutil.rmtree(Path("run", saved))
+    assert weights(ftnb.train(slower)) == backed_up()
+
+
 def test_a_folder_of_the_users_own_is_left_alone(settings, capsys):
     (mine := Path("backup/run/adapter/mine.bin")).parent.mkdir(parents=True)
     mine.write_text("mine")

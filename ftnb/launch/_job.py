@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Job', 'checked_model', 'would_continue', 'checked_job']
 
-# %% ../../nbs/launch/04_job.ipynb #56d1e6ca
+# %% ../../nbs/launch/04_job.ipynb #bffae963
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -206,16 +206,16 @@ def _new_or_resumed(asked: Config, hardware: Hardware, adapter: str | None, noti
         notify(latest)
     return job
 
-# %% ../../nbs/launch/04_job.ipynb #4b450e04
+# %% ../../nbs/launch/04_job.ipynb #36ae0999
 def would_continue(config: Config, hardware: Hardware, record: RunRecord) -> bool:
-    "Whether `config` has the settings, the model and the data of the run in `record`."
+    "Whether `config` has the settings, the model and the data of the run in `record`. Its length may differ."
     asked = _with_rewards(_local_paths_absolute(config), hardware, lambda text: None)
     if earlier := starting_adapter(asked):
         asked = asked.replace(preference={"start_from": earlier.adapter})
     with suppress(InputError):  # a new run may not have that fault, and says so if it does
         if not changed_settings(record, asked):
             job = _job(asked, record, hardware, earlier.fingerprint() if earlier else None, lambda text: None)
-            return not differences(record, asked, job.identity)
+            return not differences(record, asked, replace(job.identity, steps=record.steps))
     return False
 
 # %% ../../nbs/launch/04_job.ipynb #f57515e8

@@ -59,7 +59,7 @@ def _make_way(store: BackupStore, name: str, record: RunRecord, step: int) -> No
         if later > step and store.read(f"{name}/checkpoints/step-{later}/{SEAL}"):
             raise InputError(f"it is further on, at step {later:,}, and is left as it is until this run gets there")
 
-# %% ../../nbs/run/15_backup.ipynb #6ce8ae5c
+# %% ../../nbs/run/15_backup.ipynb #dd2659ae
 def back_up(folder: RunFolder, store: BackupStore) -> BackupEvent | None:
     "Brings the copy of `folder` up to date, if there is anything to keep."
     name, record, events = folder.path.name, folder.record(), folder.events()
@@ -83,11 +83,11 @@ def back_up(folder: RunFolder, store: BackupStore) -> BackupEvent | None:
     if lowest := read_seal(folder.path / BEST):
         store.upload(folder.path / BEST, f"{name}/{BEST}/step-{lowest['at_step']}")
         _prune(store, f"{name}/{BEST}", 1)
-    with suppress(DamagedCopy, FileNotFoundError):  # the user has edited it, and a launch can make it again
-        for part in filter(read_seal, (folder.path / each for each in (KEPT_DATA, *RESULTS))):
-            store.upload(part, f"{name}/{part.name}")
-        if events != unfinished(events):
-            write_log(events)
+    with suppress(DamagedCopy, FileNotFoundError):  # the user has changed it, and the weights matter more
+        store.upload(folder.path / KEPT_DATA, f"{name}/{KEPT_DATA}")
+    if events != unfinished(events) and (result := folder.result()):
+        store.upload(result, f"{name}/{result.name}")
+        write_log(events)
     return BackupEvent(step, saved)
 
 # %% ../../nbs/run/15_backup.ipynb #b559623e

@@ -35,7 +35,7 @@ def _require_private_bucket(address: str) -> None:
 class DamagedCopy(Exception):
     "Files that aren't what their seal says."
 
-# %% ../../nbs/run/14_backup_store.ipynb #bb0b99b1
+# %% ../../nbs/run/14_backup_store.ipynb #ff07ccfd
 class BackupStore:
     "The files under `address`. Their names here are relative to it."
 
@@ -100,9 +100,10 @@ class BackupStore:
         "Copies the sealed folder `local`, unless it is there."
         with ExitStack() as opened:  # open files outlast their folder, should it be pruned meanwhile
             sealed = (local / SEAL).read_bytes()
-            if self.read(f"{folder}/{SEAL}") == sealed:
-                return
             files: dict[str, Any] = json.loads(sealed)["files"]
+            is_there = (self._fs.exists(self._path(f"{folder}/{name}")) for name in files)
+            if self.read(f"{folder}/{SEAL}") == sealed and all(is_there):
+                return
             sources = {name: opened.enter_context((local / name).open("rb")) for name in files}
             self.remove(folder)
             for name, source in sources.items():

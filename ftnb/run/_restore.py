@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['restore']
 
-# %% ../../nbs/run/16_restore.ipynb #0b345b85
+# %% ../../nbs/run/16_restore.ipynb #a1d153bb
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ from ._backup_store import BackupStore, DamagedCopy
 from ._checkpoints import checkpoint_path, verified
 from ._earlier import has_work
 from ._events import parsed
-from ._folder import BEST, METRICS, RESULTS, RunFolder
+from ._folder import BEST, METRICS, RESULTS, RunFolder, ending
 from ._identity import name_stem
 from ._record import RunRecord, checkpoints_in, read_record, write_record
 from ._sealed import SEAL, read_seal
@@ -54,12 +54,12 @@ def _fetched(store: BackupStore, remote: str, local: Path, notify: Notify) -> bo
         return False
     return True
 
-# %% ../../nbs/run/16_restore.ipynb #a478e4ad
+# %% ../../nbs/run/16_restore.ipynb #dc810772
 def _restore_run(store: BackupStore, folder: RunFolder, record: RunRecord, notify: Notify) -> None:
     name, own = folder.path.name, folder.record() if has_work(folder.path) else None
+    if (here := folder.record()) and record.id in here.discarded:
+        return
     if own and own.id != record.id:
-        if record.id in own.discarded:
-            return
         raise InputError(f"The backup holds another run called {name}. Set run.backup to another address.")
     reached = next((step for step, path in checkpoints_in(folder.path).items() if verified(path)), 0)
     newer = [step for step in steps_in(store, f"{name}/checkpoints") if step > reached]
@@ -71,9 +71,11 @@ def _restore_run(store: BackupStore, folder: RunFolder, record: RunRecord, notif
         return _fetched(store, f"{name}/checkpoints/step-{step}", checkpoint_path(folder, step), notify)
 
     with folder.claim():
-        write_record(folder.path, record)
         events = parsed(store.read(f"{name}/{METRICS}") or b"")
-        folder.rewrite_log(lambda _: unfinished(events))
+        end = ending(folder.events()) or {}
+        if not (own and end.get("status") == "finished" and end["step"] >= newer[0]):  # it lacks only checkpoints
+            write_record(folder.path, record)
+            folder.rewrite_log(lambda _: unfinished(events))
         for step in steps_in(store, f"{name}/{BEST}"):
             if _fetched(store, f"{name}/{BEST}/step-{step}", folder.path / BEST, notify):
                 break

@@ -79,7 +79,7 @@ def _plan_html(parts: Mapping[str, Any], is_checking: bool) -> str:
 _STEPS = ("Data", "Train", "Judge", "Take it")
 _IN_DATA = ("data.path", "data.prompt", "objective", "preference.rewards")
 
-# %% ../../nbs/ui/15_form.ipynb #5c351c0b
+# %% ../../nbs/ui/15_form.ipynb #fa3c3fbd
 class Form(w.VBox):  # type: ignore[misc]
     "The widget that `configure` returns."
 
@@ -177,7 +177,7 @@ class Form(w.VBox):  # type: ignore[misc]
                 self._draw()
 
     def _go(self, step: str) -> None:
-        if step == "Judge" and self._controls.follower:
+        if step == "Judge" and self._controls.follower and not self._take.is_busy:
             self._picked.path = self._controls.follower.folder.path
         self._act(lambda: self._steps.open(step))
 
