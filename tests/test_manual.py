@@ -24,7 +24,8 @@ BLOCKS = {
     code: (page.stem, language)
     for page in PAGES[::-1]
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M)
-    if language == "python" or re.search("^ftnb [a-z]", code, re.M)
+    if language == "python"
+    or (language != "text" and re.search("^ftnb [a-z]", code, re.M))  # text is a command's output
 }
 # These need the hub, a large model or minutes, and have tests of their own. Here their options are only looked up.
 NOT_RUN = r"^ftnb (push|pretrain|doctor|demo|chat)|qwq-32b-fsdp.yaml|run.trackers|status runs/Smol|step-100"

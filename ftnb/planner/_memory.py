@@ -129,7 +129,7 @@ def with_pictures(activations: int, spec: ModelSpec, tokens: int) -> int:
         embeddings + (max(activations, 2 * working) + kept if spec.train_vision else max(activations, working + kept))
     )
 
-# %% ../../nbs/planner/04_memory.ipynb #41986d6e
+# %% ../../nbs/planner/04_memory.ipynb #c44192eb
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -186,7 +186,8 @@ class Estimator:
             parts["activations"] += offloaded
             return Memory(parts, capacity(hardware, setup.devices), setup.devices)
         tables = tracer.fake.table_bytes if fit and fit.offload_embeddings else 0
-        parts["weights"] -= tables
+        while_loading = parts["weights"] + parts["adapters"]  # when the table is still on the card
+        parts["weights"] -= min(tables, sum(parts.values()) - while_loading)
         room = hardware.ram - host_bytes(setup, trained // 4, self.weights(setup, hardware))
         host_room = max(room // min(setup.devices, len(hardware.gpus)), 0)
         return Memory(parts, capacity(hardware, setup.devices), setup.devices, offloaded + tables, host_room)
