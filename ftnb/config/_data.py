@@ -38,7 +38,7 @@ class Columns(Section):
 # %% ../../nbs/config/01_data.ipynb #c0f236d8
 FIELD = r'\{([^{}"\n]+)\}'
 
-# %% ../../nbs/config/01_data.ipynb #c1b65903
+# %% ../../nbs/config/01_data.ipynb #b199064c
 def _built_from_columns(value: object) -> object:
     if isinstance(value, dict) and not any(value.values()):
         return "".join(f"{{{name}}}" for name in value) if len(value) == 1 else list(value)
@@ -46,7 +46,7 @@ def _built_from_columns(value: object) -> object:
         raise ValueError("Put a column's name in single braces, as in 'Translate: {English}'.")
     return value
 
-
+# %% ../../nbs/config/01_data.ipynb #0c4cfee2
 def _names_a_column(value: object) -> object:
     if isinstance(value := _built_from_columns(value), str) and not re.search(FIELD, value):
         raise ValueError("Put a column's name in braces, as in '{Team}', or list several, as in [Team, Urgency].")

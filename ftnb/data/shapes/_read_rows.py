@@ -41,15 +41,15 @@ def with_reading(data: DataSettings, key: str, entry: int, reading: Reading) -> 
     entries[entry] = entries[entry].model_copy(update=dict(reading))
     return data.model_copy(update={key: entries})
 
-# %% ../../../nbs/data/shapes/08_read_rows.ipynb #6120874f
-_ANSWERS = ("response", "chosen", "rejected", "label", "reasoning", "id")
-
-# %% ../../../nbs/data/shapes/08_read_rows.ipynb #6ceaf63c
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #9eadc632
 def fullest_first(readings: Iterable[Reading]) -> list[Reading]:
     "A file that suits several readings is read by the one that names the most columns."
     return sorted(readings, key=lambda reading: -sum(map(len, reading.names().values())))
 
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #6120874f
+_ANSWERS = ("response", "chosen", "rejected", "label", "reasoning", "id")
 
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #e1ee3d91
 def like_training(source: Source, readings: Sequence[Reading], needs_answers: bool) -> Reading:
     "The best of `readings` whose prompt `source` has. An answer that it lacks may stand under a usual name."
     fits, plain = [], first_records(replace(source, settings=source.settings.read_as(Reading())))
@@ -77,7 +77,7 @@ def like_training(source: Source, readings: Sequence[Reading], needs_answers: bo
         require_columns(Reading(prompt=readings[0].prompt), plain)
     return Reading()
 
-
+# %% ../../../nbs/data/shapes/08_read_rows.ipynb #2b15ae11
 def other_file(trained: DataSettings, path: Any, **changes: Any) -> DataSettings:
     "A run's settings for another file, or for the test file of a folder."
     require_data(data := trained.for_other_file(path, **changes))
