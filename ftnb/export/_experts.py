@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lora_scale', 'spread_over_experts', 'expert_roundings']
 
-# %% ../../nbs/export/01_experts.ipynb #767b762c
+# %% ../../nbs/export/01_experts.ipynb #cbd4f0a5
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ import torch
 from bitsandbytes import functional as bnb
 from torch import Tensor, nn
 
+from ..kernels._nf4 import dequantize_4bit
 from ..models._experts import is_turned, packable, stored_pieces
 from ..models._stored import LazyTensor
 from ..models.families._family import STACKS
@@ -73,12 +74,12 @@ def spread_over_experts(
             del updates[key]
             updates |= {piece: {"delta": stored[piece]._replace(load=load)} for piece, load in loads.items()}
 
-# %% ../../nbs/export/01_experts.ipynb #6ed9583d
+# %% ../../nbs/export/01_experts.ipynb #6c910c74
 def _as_nf4(dtype: torch.dtype, turned: bool, weight: Tensor) -> Tensor:
     if weight.ndim == 3:
         return torch.stack([_as_nf4(dtype, turned, expert) for expert in weight])
     rows = (weight.T if turned else weight).to("cuda" if torch.cuda.is_available() else "cpu", dtype).contiguous()
-    rows = bnb.dequantize_4bit(*bnb.quantize_4bit(rows, blocksize=64, quant_type="nf4")).cpu()
+    rows = dequantize_4bit(*bnb.quantize_4bit(rows, blocksize=64, quant_type="nf4")).cpu()
     return rows.T if turned else rows
 
 # %% ../../nbs/export/01_experts.ipynb #c940a61c

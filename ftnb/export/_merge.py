@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merged', 'merge', 'natural_dtype', 'write_merged']
 
-# %% ../../nbs/export/02_merge.ipynb #30d18e34
+# %% ../../nbs/export/02_merge.ipynb #58962374
 import copy
 import json
 import math
@@ -29,6 +29,7 @@ from ..config._config import RECORD
 from ..data.chat._portable import make_tokenizer_portable
 from ._experts import expert_roundings, lora_scale, spread_over_experts
 from ._tensors import OnProgress, unheard, write_tensors
+from ..kernels._nf4 import dequantize_4bit
 from ..models._adapters import adapter_tokens
 from ..models._portable import own_config, write_config
 from ..models._spec import ModelSpec, meta_model
@@ -45,13 +46,13 @@ from ..models._towers import in_whole_model
 from ..run._record import CONFIG
 from ..run._sealed import read_seal
 
-# %% ../../nbs/export/02_merge.ipynb #b9a49bc5
+# %% ../../nbs/export/02_merge.ipynb #db7c7c47
 def _as_quantised(weight: Tensor, quant: str) -> Tensor:
     weight = weight.to("cuda" if torch.cuda.is_available() else "cpu").contiguous()
     if quant == "8bit":
         packed, scales, _ = bnb.int8_vectorwise_quant(weight.half())
         return torch.mul(packed, scales[:, None] / 127).cpu()
-    return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")).cpu()
+    return dequantize_4bit(*bnb.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")).cpu()
 
 # %% ../../nbs/export/02_merge.ipynb #36cfd8a8
 def _with_lora(weight: Tensor, parts: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_mxfp4', 'Stack', 'expert_counts', 'packed_forward', 'hand_down_adapters']
 
-# %% ../../nbs/kernels/06_experts.ipynb #fd51e142
+# %% ../../nbs/kernels/06_experts.ipynb #f17ab2d7
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._errors import InputError
+from ._nf4 import dequantize_4bit
 from ._scaled import narrowed, norm_bound
 
 # %% ../../nbs/kernels/06_experts.ipynb #c717bd98
@@ -34,7 +35,7 @@ def from_mxfp4(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
     values = functional.embedding(codes.int(), _fp4_pairs(codes.device, dtype, type(codes))).flatten(-2)
     return values.mul_((exponents[..., None].float() - 127).exp2_().to(dtype))
 
-# %% ../../nbs/kernels/06_experts.ipynb #b093a58d
+# %% ../../nbs/kernels/06_experts.ipynb #bafc2550
 @dataclass
 class Stack:
     "How one projection of a layer's experts is held."
@@ -73,7 +74,7 @@ class Stack:
         if self.form == "mxfp4":
             return from_mxfp4(codes.view(-1, 16), scales, self.dtype).view(self.shape)
         state = bnb.QuantState(scales.float(), torch.Size(self.shape), blocksize=64, quant_type="nf4", dtype=self.dtype)
-        return bnb.dequantize_4bit(codes[:, None], state)
+        return dequantize_4bit(codes[:, None], state)
 
 # %% ../../nbs/kernels/06_experts.ipynb #470804c1
 def _products(rows: Tensor, counts: list[int], experts: Any, name: str, backward: bool) -> Tensor:

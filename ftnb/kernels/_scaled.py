@@ -6,19 +6,20 @@
 __all__ = ['norm_bound', 'narrowed', 'scaled_mm', 'dense_weight', 'ScaledWeight', 'scale_products', 'widen_embeddings',
            'is_scaled']
 
-# %% ../../nbs/kernels/04_scaled.ipynb #5985f7b6
+# %% ../../nbs/kernels/04_scaled.ipynb #e113458f
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit, Linear8bitLt
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
+
+from ._nf4 import dequantize_4bit
 
 # %% ../../nbs/kernels/04_scaled.ipynb #d0c8dcb0
 def norm_bound(matrix: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DTYPE_CODES', 'LazyTensor', 'tensors_in', 'stored_tensors', 'own_code', 'processor_files', 'loaded_names', 'unpacked']
 
-# %% ../../nbs/models/05_stored.ipynb #5ba6daed
+# %% ../../nbs/models/05_stored.ipynb #82e062e3
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -26,6 +26,7 @@ from transformers.utils import cached_file
 from .._errors import InputError
 from .._hub import fetching
 from ..kernels._experts import from_mxfp4
+from ..kernels._nf4 import dequantize_4bit
 
 # %% ../../nbs/models/05_stored.ipynb #91885bd3
 class LazyTensor(NamedTuple):
@@ -121,10 +122,10 @@ def loaded_names(model: PreTrainedModel, stored: Mapping[str, LazyTensor]) -> di
         names[key] = next((guess for guess in guesses if guess in known), renamed)
     return names
 
-# %% ../../nbs/models/05_stored.ipynb #fe3045ad
+# %% ../../nbs/models/05_stored.ipynb #97fb6da7
 def _from_4bit(packed: LazyTensor, parts: Mapping[str, LazyTensor]) -> Tensor:
     state = bnb.QuantState.from_dict({key: part.load() for key, part in parts.items()}, torch.device("cpu"))
-    return bnb.dequantize_4bit(packed.load(), state)
+    return dequantize_4bit(packed.load(), state)
 
 # %% ../../nbs/models/05_stored.ipynb #daf2abf8
 def _from_8bit(packed: LazyTensor, scales: LazyTensor) -> Tensor:
