@@ -6,6 +6,7 @@ Exits 1 unless every run ends with the unbroken run's weights, bit for bit, and 
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import os
@@ -87,6 +88,7 @@ def main() -> None:
         common = {"model": save_tiny(f"{place}/tiny"), "data": ROWS, "data.eval_size": 3, "fit.devices": 1}
         common |= {"run.report_time": 0}
         common |= {"train.batch_size": 4, "train.epochs": 4, "train.lr": 1e-3, "run.save_every": 2, "run.eval_every": 3}
+        gc.freeze()  # or each launch looks through the libraries for garbage
         outputs = (Path(place, f"run-{number}") for number in itertools.count())
         for name, changes in SCENARIOS.items():
             settings, unbroken = common | changes, next(outputs)

@@ -150,13 +150,12 @@ def _diagnosis(error: Exception, name: str, key: str) -> str | None:
         return f"Can't load {name}: {reason}. Check {key}."
     return None
 
-# %% ../nbs/02_hub.ipynb #1aeba762
+# %% ../nbs/02_hub.ipynb #b7a26f98
 @contextmanager
 def fetching(name: str, key: str) -> Iterator[None]:
     "Turns a failure to load `name`, the value of the setting `key`, into an `InputError`."
     retries = logging.getLogger("huggingface_hub.utils._http")  # without a network, ten warnings before the error
-    level = retries.level
-    retries.setLevel(logging.ERROR)
+    retries.addFilter(is_error := lambda record: record.levelno >= logging.ERROR)
     try:
         yield
     except Exception as error:
@@ -164,4 +163,4 @@ def fetching(name: str, key: str) -> Iterator[None]:
             raise InputError(message) from None
         raise
     finally:
-        retries.setLevel(level)
+        retries.removeFilter(is_error)

@@ -30,8 +30,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST_FILES)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or much of each tiny run is spent looking through the libraries for garbage
+def pytest_configure():
+    gc.set_threshold(100_000)
+
+
+def pytest_runtest_setup():
+    # Each run ends by collecting garbage, and would spend much of its time looking through what earlier tests imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

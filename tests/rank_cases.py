@@ -172,7 +172,9 @@ def run_forked(**case):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or most of each run is spent looking through the libraries for garbage
+    gc.set_threshold(100_000)
     _ranks._require_file = partial(_ranks._require_file, patience=1)
     for case in json.loads(Path(sys.argv[1]).read_text()):
+        gc.collect()
+        gc.freeze()  # or much of each run is spent looking through the libraries for garbage
         (run_case if "RANK" in os.environ else run_forked)(**case)

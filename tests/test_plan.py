@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from ftnb.planner import _trace
 from ftnb.planner._advice import longest_that_fits
 from ftnb.planner._choose import choose, generous_bound
 from ftnb.planner._fake_model import FakeModel
-from ftnb.planner._memory import Estimator
+from ftnb.planner._memory import Estimator, estimator_for
 from ftnb.planner._search import candidates, search, spare
 from ftnb.planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 from ftnb.scoring._log_probs import KernelConfig
@@ -120,8 +121,8 @@ def eight_b(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def estimator():
-    return Estimator()  # which keeps its traces
+def estimator(eight_b):
+    return estimator_for(request_of(ftnb.Config(model=eight_b)).model)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +263,7 @@ def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b
     done = cli("plan", f"model={eight_b}", "model.quant=none", "train.steps=5000", "--gpu", "t4", "--json")
     plan = json.loads(done.stdout)
     assert (done.returncode, plan["fits"], plan["advice"][0]) == (0, False, "model.quant=4bit")
-    assert plan["weights_gib"] == pytest.approx((8.03e9 - 128256 * 4096) * 2 / GIB, rel=0.001)  # but for the table
+    assert plan["peak_gib"] == pytest.approx((8.03e9 * 2 + 41_943_040 * 4) / GIB, rel=0.001)  # while it loads
     assert plan["peak_gib"] == pytest.approx(sum(plan["memory_gib"].values()))
     assert plan["tokens"] == 5000 * 8 * 2048
     assert all(launches * 12 > hours for launches, hours in zip(plan["launches"], plan["hours"], strict=True))
@@ -314,6 +315,7 @@ def test_each_objective_is_planned_with_its_own_sequences(eight_b, objective, se
 
 
 def test_a_model_that_cant_be_traced_gets_cautious_settings(eight_b, monkeypatch):
+    eight_b = shutil.copytree(eight_b, "never-traced")
     monkeypatch.setattr(FakeModel, "__init__", lambda *_: [][0])
     choice, notices = chosen(eight_b, named_machine("t4"))
     assert (choice.setup.model.quant, choice.fit, choice.trained_parameters) == (

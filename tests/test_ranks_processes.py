@@ -36,7 +36,8 @@ def misbehave(monkeypatch):
 
     def misbehave(**faults):
         arguments = ", ".join(f"{key}={value!r}" for key, value in faults.items())
-        monkeypatch.setattr(_spawn, "_RANK", f"import rank_cases; rank_cases.followed_rank({arguments})")
+        program = _spawn._RANK.format("rank_cases", "followed_rank").removesuffix("()")
+        monkeypatch.setattr(_spawn, "_RANK", f"{program}({arguments})")
 
     return misbehave
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['chat']
 
-# %% ../../nbs/cli/07_chat.ipynb #26b2b60c
+# %% ../../nbs/cli/07_chat.ipynb #e6d5c966
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from .._errors import InputError, printable
-from ._common import BaseModel, RunPath, Trust
+from ._common import BaseModel, RunPath, Trust, preload
 
 # %% ../../nbs/cli/07_chat.ipynb #61e86de8
 def _turns() -> Iterator[str]:
@@ -34,7 +34,7 @@ def _turns() -> Iterator[str]:
         if line.strip():
             yield line
 
-# %% ../../nbs/cli/07_chat.ipynb #008ebd54
+# %% ../../nbs/cli/07_chat.ipynb #f572f3ab
 def chat(
     run: RunPath,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the trained default.")] = None,
@@ -53,6 +53,7 @@ def chat(
     (folder := open_run(run, model, trust_remote_code)).config()
     if raw and system:
         raise InputError("--raw applies no template, so it has no place for --system. Leave one out.")
+    preload("ftnb.inference._chat")
     from ftnb.inference._chat import ChatSession
 
     talk = ChatSession(folder, system, lambda piece: print(piece, end="", flush=True), raw)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/cli/03_check.ipynb #072c2736
+# %% ../../nbs/cli/03_check.ipynb #8b1e756f
 import os
 import sys
 from contextlib import redirect_stdout
@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._common import AsJson, Settings, print_json
+from ._common import AsJson, Settings, preload, print_json
 
 # %% ../../nbs/cli/03_check.ipynb #96eda920
 def _print(audit: Any, as_json: bool) -> None:
@@ -22,7 +22,7 @@ def _print(audit: Any, as_json: bool) -> None:
         return
     print(audit.to_text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), flush=True)
 
-# %% ../../nbs/cli/03_check.ipynb #f1608a10
+# %% ../../nbs/cli/03_check.ipynb #3b2ffccf
 def check(
     settings: Settings = None,
     as_json: AsJson = False,
@@ -34,6 +34,7 @@ def check(
 
     config = from_arguments(settings or [])
     require_data(config.data)  # before the slow imports
+    preload("ftnb.evaluation._held_out")
     from ftnb.api._inspect import check as audit_of
     from ftnb.data._auditing import DataRefused
 

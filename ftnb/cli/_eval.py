@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['eval']
 
-# %% ../../nbs/cli/06_eval.ipynb #3ae0d2d5
+# %% ../../nbs/cli/06_eval.ipynb #58eca34b
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ._common import AsJson, BaseModel, RunPath, Trust, print_json
+from ._common import AsJson, BaseModel, RunPath, Trust, preload, print_json
 
-# %% ../../nbs/cli/06_eval.ipynb #71b7c715
+# %% ../../nbs/cli/06_eval.ipynb #2ef514a5
 def eval(
     run: RunPath,
     data: Annotated[str | None, typer.Argument(help="Examples to score. By default, the run's held-out rows.")] = None,
@@ -31,6 +31,7 @@ def eval(
     from ftnb.evaluation._findings import as_text
 
     opened = Run(run, model=model, trust_remote_code=trust_remote_code)
+    preload("ftnb.evaluation._evaluate")
     path = data and data.removeprefix("data=")  # as `ftnb train` takes it
 
     def found() -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Unfinished', 'Dtype', 'export']
 
-# %% ../../nbs/cli/08_export.ipynb #74540934
+# %% ../../nbs/cli/08_export.ipynb #36d022c3
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 
 from .._errors import printable
-from ._common import BaseModel, RunPath, Trust
+from ._common import BaseModel, RunPath, Trust, preload
 
 # %% ../../nbs/cli/08_export.ipynb #f85a9b10
 Unfinished = Annotated[bool, typer.Option("--unfinished", help="Use the newest checkpoint of an unfinished run.")]
 Dtype = Annotated[str | None, typer.Option(help="f16, bf16 or f32. For a GGUF also q8_0, q4_k_m and the like.")]
 
-# %% ../../nbs/cli/08_export.ipynb #ed914e48
+# %% ../../nbs/cli/08_export.ipynb #5070729f
 def export(
     run: RunPath,
     to: Annotated[str, typer.Option(help="merged, gguf or ollama.")] = "merged",
@@ -37,7 +37,9 @@ def export(
     "Write the model for transformers, llama.cpp or Ollama, and check that it still answers the same."
     from ftnb.api._run import Run
 
-    made = Run(run, model=model, trust_remote_code=trust_remote_code).export(
+    opened = Run(run, model=model, trust_remote_code=trust_remote_code)
+    preload("ftnb.export._export")
+    made = opened.export(
         to, out, dtype=dtype, original=original, check=check, overwrite=overwrite, unfinished=unfinished
     )
     uses = {

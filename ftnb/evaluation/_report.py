@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['render', 'as_page', 'run_report']
 
-# %% ../../nbs/evaluation/06_report.ipynb #57042b52
+# %% ../../nbs/evaluation/06_report.ipynb #aa8fda2d
+from functools import cache
 from typing import Any
 
-from jinja2 import Environment
+from jinja2 import Environment, Template
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
@@ -114,15 +115,19 @@ def _shown(answer: dict[str, Any]) -> dict[str, Any]:
     texts = {key: _clipped(text and text.replace(PICTURE, "")) for key, text in texts.items()}
     return answer | texts | {"thumbnails": Markup(thumbnails(answer.get("pictures", ())))}
 
-# %% ../../nbs/evaluation/06_report.ipynb #ec5c41b9
+# %% ../../nbs/evaluation/06_report.ipynb #b01f328e
+@cache
+def _template() -> Template:
+    return Environment(autoescape=True, finalize=_harmless).from_string(_BODY)
+
+# %% ../../nbs/evaluation/06_report.ipynb #521f131c
 def render(found: Evaluation, config: Config, title: str, subtitle: str, pictures: dict[str, Figure]) -> str:
     "The report as a piece of HTML."
     rows, encoded = (
         [_shown(answer) for answer in sorted(found["answers"], key=lambda answer: answer.get("score", 1))],
         {name: as_png(one) for name, one in pictures.items()},
     )
-    template = Environment(autoescape=True, finalize=_harmless).from_string(_BODY)
-    return f"<style>{_STYLE}</style>" + template.render(
+    return f"<style>{_STYLE}</style>" + _template().render(
         title=title,
         subtitle=subtitle,
         found=found,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #6b172f92
+# %% ../../nbs/planner/07_choose.ipynb #38c743c2
 import logging
 import warnings
 from collections.abc import Iterator
@@ -24,9 +24,10 @@ from ..models.families._family import stacked_experts
 from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
-from ._memory import Estimator, Memory, capacity, with_pictures
+from ._memory import Memory, capacity, estimator_for, with_pictures
 from ._search import Choice, PlanRequest, budgets, candidates, roomiest, search, spare
 from ._worst_case import WorstCaseBatch
+from ..scoring._memory_settings import MemorySettings
 from ..training._setup import Setup
 
 # %% ../../nbs/planner/07_choose.ipynb #93a36d31
@@ -59,8 +60,8 @@ def generous_bound(lora: LoraSettings | None, shapes: PreTrainedModel, tokens: i
     weights = (8 if lora and not dora else 32) * int(shapes.num_parameters()) + 32 * widths * rank
     return weights + 16 * tokens * (widths * (1 + dora) + heads * longest)
 
-# %% ../../nbs/planner/07_choose.ipynb #e3485118
-def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> Choice | None:
+# %% ../../nbs/planner/07_choose.ipynb #33bde75c
+def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> tuple[Setup, MemorySettings] | None:
     shapes, best = meta_model(request.model), candidates(request, hardware)[0]
     fit = roomiest(request.fit, budgets(request.fit, bool(hardware.gpus), worst)[0][0], len(decoder_layers(shapes)))
     tokens = min(max(fit.micro_tokens, worst.longest), len(worst.step) * worst.longest)
@@ -70,7 +71,7 @@ def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) ->
         > capacity(hardware, best.devices) / 2
     ):
         return None
-    return Choice(best, fit, _trained_parameters(request.model))
+    return best, fit
 
 # %% ../../nbs/planner/07_choose.ipynb #6e2cca81
 @contextmanager
@@ -84,7 +85,7 @@ def _muted_logs() -> Iterator[None]:
     finally:
         logging.disable(before)
 
-# %% ../../nbs/planner/07_choose.ipynb #7a993df3
+# %% ../../nbs/planner/07_choose.ipynb #e9f76ce3
 def planned(
     request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch, notify: Notify
 ) -> tuple[Choice, list[str]]:
@@ -94,7 +95,7 @@ def planned(
     else:
         try:
             with _muted_logs():
-                estimator = Estimator()
+                estimator = estimator_for(request.model)
                 choice = search(request, estimator, hardware, worst)
                 fits = choice.memory is None or choice.memory.fits
                 return choice, [] if fits else advice(request, estimator, hardware, worst)
@@ -104,14 +105,14 @@ def planned(
     notify(f"This model's memory can't be planned ({reason}). ftnb takes cautious settings: {choice.fit}.")
     return choice, []
 
-# %% ../../nbs/planner/07_choose.ipynb #58b1fe08
+# %% ../../nbs/planner/07_choose.ipynb #1070d904
 def length_limit(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> int | None:
     "The most tokens that an example can have here, if that is fewer than the longest in `worst`."
     is_tried_anyway = "auto" not in (request.fit.micro_tokens, request.fit.recompute)
     if is_tried_anyway or _obvious(request, hardware, worst):
         return None
     with suppress(Exception), _muted_logs():  # if it can't be planned, `planned` says so
-        if spare(request, estimator := Estimator(), hardware, worst) < 0:
+        if spare(request, estimator := estimator_for(request.model), hardware, worst) < 0:
             return longest_that_fits(request, estimator, hardware, worst)
     return None
 
@@ -148,13 +149,15 @@ def cautions(shapes: PreTrainedModel, choice: Choice, hardware: Hardware) -> Ite
             f"on a machine with {hardware.ram / GIB:.0f} GiB."
         )
 
-# %% ../../nbs/planner/07_choose.ipynb #802d6641
+# %% ../../nbs/planner/07_choose.ipynb #9573f16a
 def choose(
     request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch, notify: Notify, settled: bool = False
 ) -> Choice:
     "The choice that training starts from. `settled` says that the precision is not the user's to change."
-    obvious = _obvious(request, hardware, worst)
-    choice, changes = (obvious, []) if obvious else planned(request, hardware, worst, notify)
+    if obvious := _obvious(request, hardware, worst):
+        choice, changes = Choice(*obvious, _trained_parameters(request.model)), list[str]()
+    else:
+        choice, changes = planned(request, hardware, worst, notify)
     if choice.memory and not choice.memory.fits:
         problem = verdict(choice.memory, hardware).replace("It doesn't", "This run doesn't", 1)
         changes = [change for change in changes if not (settled and "model.precision" in change)] or ["a smaller model"]

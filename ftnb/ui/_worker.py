@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Tell', 'spawn', 'terminate', 'serve', 'Worker']
 
-# %% ../../nbs/ui/03_worker.ipynb #c45a8a11
+# %% ../../nbs/ui/03_worker.ipynb #252ffd6d
+import gc
 import json
 import os
 import queue
@@ -46,10 +47,11 @@ Tell = Callable[[str, Any], None]  # given the name of a part, and its value
 class _Superseded(BaseException):
     "A newer request is waiting."
 
-# %% ../../nbs/ui/03_worker.ipynb #bad379fc
+# %% ../../nbs/ui/03_worker.ipynb #7da468fc
 def serve(module: str, name: str, idle_seconds: float = 180) -> None:
     "Answers requests with the function `name` in `module`."
     requests: queue.Queue[str] = queue.Queue()
+    gc.set_threshold(100_000)  # or a quarter of the first answer's time goes on looking for garbage among imports
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what libraries print must not get among the replies
 
