@@ -10,7 +10,7 @@ CUDA := .venv-cuda/bin
 CUDA_TORCH ?= torch==2.14.1
 ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') $(CUDA)/python
 
-.PHONY: check test test-cuda gpu-check test-platforms test-install demo bench docs lint export
+.PHONY: check test test-cuda gpu-check test-platforms test-install demo bench tutorials docs lint export
 
 CHANGED_NOTEBOOKS = $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb' | xargs -r -n 1 basename | paste -sd '|')
 QUICK_TESTS := tests/test_config.py tests/test_run_folder.py tests/test_collators.py
@@ -55,6 +55,10 @@ bench: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/counts.py $(FILES)
 	$(if $(FILES),,$(BIN)/python benchmarks/trees.py)
 	$(if $(FILES),,$(BIN)/python benchmarks/pictures.py)
+
+tutorials: $(READY)
+	$(BIN)/python scripts/run_tutorials.py nbs/tutorials/0[0-4]_*.ipynb
+	$(MAKE) export
 
 docs: $(READY)
 	command -v quarto || test -d .venv/quarto || micromamba create --quiet --yes --prefix .venv/quarto --channel conda-forge quarto
