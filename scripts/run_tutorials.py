@@ -15,7 +15,7 @@ import nbformat
 from nbclient import NotebookClient
 
 
-def is_passing(output: dict) -> bool:
+def is_transient(output: dict) -> bool:
     """Progress bars and widgets mean nothing once the kernel has gone."""
     return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get("data", {})
 
@@ -31,7 +31,7 @@ def run(path: Path, files: Path | None) -> None:
         client.execute(cwd=scratch)
     for cell in notebook.cells:
         if "outputs" in cell:
-            cell.outputs = [output for output in cell.outputs if not is_passing(output)]
+            cell.outputs = [output for output in cell.outputs if not is_transient(output)]
     nbformat.write(nbformat.reads(json.dumps(notebook).replace(f"{scratch}/", ""), 4), path)
 
 

@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import ftnb
 from ftnb.cli._main import _app, main
-from ftnb.models._tiny import save_tiny
+from ftnb.models._tiny import save_tiny, save_tiny_vision
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("tests/fixtures/manual-*.md"))]
@@ -48,6 +49,18 @@ def folder(tmp_path_factory, tiny):
     return place
 
 
+def with_pictures(retrain):
+    for colour in ("red", "blue"):
+        Path("photos", colour).mkdir(parents=True)
+        Image.new("RGB", (32, 32), colour).save(f"photos/{colour}/1.png")
+    shutil.copy("photos/red/1.png", "shoe.png")
+    seer = save_tiny_vision("seer")
+    if retrain:
+        shutil.rmtree("RUN")
+        ftnb.train(model=seer, data="chats.jsonl", train={"steps": 1}, run={"output": "RUN", "report_time": 0})
+    return seer
+
+
 @pytest.mark.parametrize("code", BLOCKS, ids=[page for page, _ in BLOCKS.values()])
 def test_a_program_of_the_manual_runs(code, folder, tiny, monkeypatch):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
@@ -55,6 +68,8 @@ def test_a_program_of_the_manual_runs(code, folder, tiny, monkeypatch):
     Path("run.yaml").write_text(json.dumps({"model": tiny, **preference}))
     if "my-run" in code and "echo" not in code:  # an earlier block of its page has trained it
         shutil.copytree("RUN", "my-run")
+    if "images=" in code or "ImageTextToText" in code:
+        tiny = with_pictures(retrain="RUN/" in code)
     language, code = BLOCKS[code][1], re.sub(r"(HuggingFaceTB|Qwen|meta-llama)/[\w.-]+", tiny, code)
     if language == "python":
         model = AutoModelForCausalLM.from_pretrained(tiny) if "Trainer(" in code else tiny
@@ -80,6 +95,14 @@ def run_command(line, monkeypatch):
         monkeypatch.setattr(sys, "argv", words)
         with pytest.raises(SystemExit, match=r"^0$"):
             main()
+
+
+def test_the_settings_that_the_manual_shows_are_accepted():
+    blocks = [code for page in PAGES for code in re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.S | re.M)]
+    assert blocks
+    for code in blocks:
+        Path("run.yaml").write_text(code)
+        ftnb.Config.load("run.yaml")
 
 
 def test_the_names_that_the_manual_uses_exist(folder, tiny):

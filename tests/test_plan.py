@@ -23,7 +23,7 @@ from ftnb.planner import _trace
 from ftnb.planner._advice import longest_that_fits
 from ftnb.planner._choose import choose, generous_bound
 from ftnb.planner._fake_model import FakeModel
-from ftnb.planner._memory import Estimator, estimator_for
+from ftnb.planner._memory import Estimator, kept_estimator
 from ftnb.planner._search import candidates, search, spare
 from ftnb.planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 from ftnb.scoring._log_probs import KernelConfig
@@ -122,7 +122,8 @@ def eight_b(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def estimator(eight_b):
-    return estimator_for(request_of(ftnb.Config(model=eight_b)).model)
+    with kept_estimator(request_of(ftnb.Config(model=eight_b)).model) as kept:
+        return kept
 
 
 @pytest.mark.parametrize(

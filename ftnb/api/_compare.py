@@ -17,9 +17,12 @@ from ..hardware._platform import prepare_environment, runs_root
 from ..launch._arguments import to_config
 from ..monitor._console import say
 
-# %% ../../nbs/api/03_compare.ipynb #bef6c8a2
+# %% ../../nbs/api/03_compare.ipynb #66e3aef6
 def runs(folder: str | os.PathLike[str] | None = None) -> RunsTable:
-    "The runs under `folder`, best first, with the settings that differ. By default, where `train` puts them."
+    """The runs under `folder`, best first, with the settings that differ. By default, where `train` puts them.
+
+    It is a DataFrame, whose `curves()` draws the runs' losses together.
+    """
     return runs_in(folder or runs_root(Hardware(platform=platform_of(os.environ))), say)
 
 # %% ../../nbs/api/03_compare.ipynb #b7ff3a12

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/01_run.ipynb #adab31c5
+# %% ../../nbs/api/01_run.ipynb #844c027d
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import printable
 from ..config._config import Config
+from ..hardware._platform import prepare_environment
 from ..monitor._console import cell_number, say, share_reporter
 from ..run._folder import open_run
 from ..run._results import step_of
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# %% ../../nbs/api/01_run.ipynb #7f553fd8
+# %% ../../nbs/api/01_run.ipynb #205dab3d
 class Run:
     """The run in the folder `path`. With the path of its `best`, an earlier result or a checkpoint, that model is used.
 
@@ -195,6 +196,7 @@ class Run:
         unfinished: bool = False,
     ) -> str:
         "Uploads the `adapter`, or the `merged`, `gguf` or `ollama` export, to Hugging Face, and returns its address."
+        prepare_environment()  # Kaggle and Colab keep the token as a secret
         from ftnb.export._push import push
 
         return push(

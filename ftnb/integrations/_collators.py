@@ -84,12 +84,13 @@ class _Collator:
             raise InputError("No row of this batch has a token to learn. Raise max_length, or filter such rows out.")
         return examples
 
-# %% ../../nbs/integrations/00_collators.ipynb #e660193a
+# %% ../../nbs/integrations/00_collators.ipynb #fb726378
 class PaddingCollator(_Collator):
     """Pads each batch on the right to its longest row.
 
     Rows hold `input_ids`, and may hold `labels`, `attention_mask`, and `completion_mask` or `assistant_masks`.
     They are cut at `max_length`. `unknown_ids` says what to do with ids from `vocab_size` up.
+    In either collator, the attribute `stats` counts the rows and tokens so far, and what was skipped, cut or padded.
     """
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['dequantize_4bit']
 
-# %% ../../nbs/kernels/10_nf4.ipynb #12a8aec7
+# %% ../../nbs/kernels/10_nf4.ipynb #4a11bd3c
 import warnings
 from collections.abc import Sequence
 from math import prod
 
+import bitsandbytes
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from torch import Tensor
@@ -17,24 +18,28 @@ from torch import Tensor
 # %% ../../nbs/kernels/10_nf4.ipynb #d98327b5
 _all_ = ["dequantize_4bit"]
 
-# %% ../../nbs/kernels/10_nf4.ipynb #5fd2abf7
-_STOCK = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+# %% ../../nbs/kernels/10_nf4.ipynb #f86b2290
+def _mend() -> torch.library.Library:
+    stock = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
 
-# %% ../../nbs/kernels/10_nf4.ipynb #f5d69ba1
-def _in_one_row(
-    keys: torch.DispatchKeySet,
-    codes: Tensor,
-    scales: Tensor,
-    blocksize: int,
-    kind: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    rows = [1, prod(shape)] if shape[-1] % blocksize else shape
-    weight: Tensor = _STOCK.call_boxed(keys, codes, scales, blocksize, kind, rows, dtype)
-    return weight.view(*shape)
+    def in_one_row(
+        keys: torch.DispatchKeySet,
+        codes: Tensor,
+        scales: Tensor,
+        blocksize: int,
+        kind: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Tensor:
+        rows = [1, prod(shape)] if shape[-1] % blocksize else shape
+        weight: Tensor = stock.call_boxed(keys, codes, scales, blocksize, kind, rows, dtype)
+        return weight.view(*shape)
 
-# %% ../../nbs/kernels/10_nf4.ipynb #826d6dfc
-_LIBRARY = torch.library.Library("bitsandbytes", "IMPL")  # type: ignore[no-untyped-call]
-with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-    _LIBRARY.impl("dequantize_4bit", _in_one_row, "CPU", with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+    library = torch.library.Library("bitsandbytes", "IMPL")  # type: ignore[no-untyped-call]
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl("dequantize_4bit", in_one_row, "CPU", with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+    return library
+
+# %% ../../nbs/kernels/10_nf4.ipynb #ff216a78
+if "ftnb_kernels" not in vars(bitsandbytes):  # a kernel lasts as long as its library, which must outlive a reload
+    vars(bitsandbytes)["ftnb_kernels"] = _mend()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #38c743c2
+# %% ../../nbs/planner/07_choose.ipynb #b2c82a89
 import logging
 import warnings
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from ..models.families._family import stacked_experts
 from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
-from ._memory import Memory, capacity, estimator_for, with_pictures
+from ._memory import Memory, capacity, kept_estimator, with_pictures
 from ._search import Choice, PlanRequest, budgets, candidates, roomiest, search, spare
 from ._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import MemorySettings
@@ -85,7 +85,7 @@ def _muted_logs() -> Iterator[None]:
     finally:
         logging.disable(before)
 
-# %% ../../nbs/planner/07_choose.ipynb #e9f76ce3
+# %% ../../nbs/planner/07_choose.ipynb #7d574074
 def planned(
     request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch, notify: Notify
 ) -> tuple[Choice, list[str]]:
@@ -94,8 +94,7 @@ def planned(
         reason = f"it is stored as {request.model.stored_as}"
     else:
         try:
-            with _muted_logs():
-                estimator = estimator_for(request.model)
+            with _muted_logs(), kept_estimator(request.model) as estimator:
                 choice = search(request, estimator, hardware, worst)
                 fits = choice.memory is None or choice.memory.fits
                 return choice, [] if fits else advice(request, estimator, hardware, worst)
@@ -105,14 +104,15 @@ def planned(
     notify(f"This model's memory can't be planned ({reason}). ftnb takes cautious settings: {choice.fit}.")
     return choice, []
 
-# %% ../../nbs/planner/07_choose.ipynb #1070d904
+# %% ../../nbs/planner/07_choose.ipynb #45042f89
 def length_limit(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> int | None:
     "The most tokens that an example can have here, if that is fewer than the longest in `worst`."
     is_tried_anyway = "auto" not in (request.fit.micro_tokens, request.fit.recompute)
     if is_tried_anyway or _obvious(request, hardware, worst):
         return None
-    with suppress(Exception), _muted_logs():  # if it can't be planned, `planned` says so
-        if spare(request, estimator := estimator_for(request.model), hardware, worst) < 0:
+    # If it can't be planned, `planned` says so.
+    with suppress(Exception), _muted_logs(), kept_estimator(request.model) as estimator:
+        if spare(request, estimator, hardware, worst) < 0:
             return longest_that_fits(request, estimator, hardware, worst)
     return None
 

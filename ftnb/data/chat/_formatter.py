@@ -91,12 +91,13 @@ def without_ends(answer: str, ends: tuple[str, ...]) -> str:
 # %% ../../../nbs/data/chat/04_formatter.ipynb #b9e29c0d
 _SAVED_RULES = {"roles", "unknown_roles", "system_marker", "special_tokens"}  # the rest are in the template
 
-# %% ../../../nbs/data/chat/04_formatter.ipynb #f0d20e51
+# %% ../../../nbs/data/chat/04_formatter.ipynb #2df898d1
 class ChatFormatter:
     """Writes conversations as a model's tokens, for training and for generation.
 
     The arguments mean what the settings of the same names in a config's `data` section do.
     `tokenizer` is changed in place: it gets the template, and any tokens that it lacks.
+    The attribute `stop_ids` lists the tokens that end an answer, to pass to `generate`.
     """
 
     def __init__(

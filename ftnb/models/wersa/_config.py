@@ -12,10 +12,10 @@ from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2CLS
 
-# %% ../../../nbs/models/wersa/02_config.ipynb #f8c815e4
+# %% ../../../nbs/models/wersa/02_config.ipynb #b4442b27
 @strict
 class WersaConfig(PreTrainedConfig):
-    "The settings of a `WersaForCausalLM`."
+    "The settings of a `WersaForCausalLM`. The manual's page on WERSA lists them."
 
     model_type = "wersa"
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values"]
@@ -40,7 +40,6 @@ class WersaConfig(PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
 
     def validate_architecture(self) -> None:
-        "Refuses sizes that make no model."
         sizes = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
         for name in (*sizes, "wersa_random_features", "wersa_chunk_size"):
             if getattr(self, name) < 1:
