@@ -70,12 +70,12 @@ def saved_answers(folder: RunFolder) -> Evaluation:
 def _audit(folder: RunFolder) -> dict[str, list[str]]:
     return json.loads((kept / AUDIT).read_bytes()) if (kept := kept_data(folder)) else {"summary": [], "warnings": []}
 
-# %% ../../nbs/evaluation/02_findings.ipynb #b7b11c39
+# %% ../../nbs/evaluation/02_findings.ipynb #e1682e98
 def run_warnings(folder: RunFolder, found: Evaluation, step: int, expects_gain: bool) -> list[str]:
     "What is wrong with the run's data, with its curves up to `step`, and with the figures `found`."
     best = (read_seal(folder.path / BEST) or {}).get("at_step")
     warnings = _curve_warnings(folder.events(), step, best) + warnings_for(found, expects_gain)
-    warnings = warnings or (_too_short(found["after"], step) if "perplexity" in found["after"] else [])
+    warnings = warnings or (_too_short(found, step) if "perplexity" in found["after"] else [])
     return _audit(folder)["warnings"] + warnings
 
 # %% ../../nbs/evaluation/02_findings.ipynb #49dd5d74
@@ -148,9 +148,10 @@ def warnings_for(found: Evaluation, expects_gain: bool = True) -> list[str]:
         warnings.append("Answers stop early: most are under a quarter as long as the wanted ones.")
     return warnings
 
-# %% ../../nbs/evaluation/02_findings.ipynb #4ae84c50
-def _too_short(after: dict[str, Any], step: int) -> list[str]:
-    if step >= 100 or after.get("exact_match", 1) >= 0.5:
+# %% ../../nbs/evaluation/02_findings.ipynb #a1dbe025
+def _too_short(found: Evaluation, step: int) -> list[str]:
+    is_better_prose = found.get("verdict", "").startswith("Better: text overlap")
+    if step >= 100 or found["after"].get("exact_match", 1) >= 0.5 or is_better_prose:
         return []
     return [
         f"Probably too short: most answers differ from the wanted ones, and the run had only {step} steps. "
