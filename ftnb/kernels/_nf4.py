@@ -18,7 +18,7 @@ from torch import Tensor
 # %% ../../nbs/kernels/10_nf4.ipynb #d98327b5
 _all_ = ["dequantize_4bit"]
 
-# %% ../../nbs/kernels/10_nf4.ipynb #f86b2290
+# %% ../../nbs/kernels/10_nf4.ipynb #38ff7627
 def _mend() -> torch.library.Library:
     stock = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
 
@@ -35,9 +35,9 @@ def _mend() -> torch.library.Library:
         weight: Tensor = stock.call_boxed(keys, codes, scales, blocksize, kind, rows, dtype)
         return weight.view(*shape)
 
-    library = torch.library.Library("bitsandbytes", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("bitsandbytes", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-        library.impl("dequantize_4bit", in_one_row, "CPU", with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+        library.impl("dequantize_4bit", in_one_row, "CPU", with_keyset=True, allow_override=True)
     return library
 
 # %% ../../nbs/kernels/10_nf4.ipynb #ff216a78
