@@ -48,6 +48,7 @@ website:
           - docs/hardware.md
           - docs/runs.md
           - docs/monitoring.md
+          - CHANGELOG.md
       - section: How it works
         contents:
           - docs/training.md
