@@ -141,6 +141,7 @@ def _never_answered(*_, **__):
 
 
 def _command_line(number, port, settings, deaf=False, **faults):
+    os.setsid()  # or, if the shell that started the tests leaves, the system hangs up on a frozen rank's whole group
     if deaf:
         _process_group.dist = Mock(wraps=_process_group.dist, all_reduce=_never_answered)
     place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
