@@ -12,10 +12,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from contenders import WORKLOADS, Contender, rows_of, train, warm_up_rows
+from contenders import Contender, Course, train, warm_up_rows
+from workloads import MODEL, WORKLOADS, rows_of
 
 from ftnb.planner._memory_tracker import MemoryTracker
-from ftnb.scoring._log_probs import KernelConfig
+from ftnb.scoring._kernels import KernelConfig
 from ftnb.training import _setup
 
 aten = torch.ops.aten
@@ -77,7 +78,7 @@ def count(contender: Contender, rows: list[dict], gpu: bool = True) -> Counter:
             patch("trl.trainer.utils._use_triton", lambda device: True),
             patch.object(_setup, "best_kernels", lambda *_: KernelConfig(gpu=gpu)),
         ):
-            train(contender, warm_up_rows(rows) + rows, len(rows), "none", after_step)
+            train(contender, Course(MODEL, warm_up_rows(rows) + rows, len(rows), "none", "fp32"), after_step)
     except Counted:
         return counters[0]
     raise RuntimeError(f"{contender} took no step")
@@ -92,7 +93,7 @@ def compare(rows: list[dict]) -> None:
     size = next((size for size in (8, 4, 2) if size * longest <= 4096), 1)
     for recompute in (False, True):
         theirs = count(Contender("TRL", size, padding_free=size > 1, recompute=recompute), rows)
-        same = count(Contender("ftnb", theirs.positions, recompute=recompute, share_prefix=False), rows)
+        same = count(Contender("ftnb", theirs.positions, recompute=recompute, fit={"share_prefix": False}), rows)
         peaks = ", ".join(
             f"{name} {each.peak / 2**20:,.0f} ({each.resting / 2**20:,.0f} at rest) at {each.positions:,} tokens"
             for name, each in (("TRL", theirs), ("ftnb", same))

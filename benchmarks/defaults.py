@@ -12,8 +12,8 @@ import tempfile
 from contextlib import chdir, redirect_stdout
 
 import pandas as pd
-from contenders import DATA, MODEL
 from transformers import AutoTokenizer
+from workloads import DATA, MODEL
 
 import ftnb
 

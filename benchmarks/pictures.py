@@ -15,11 +15,12 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 
 import torch
 import trl
-from contenders import DATA, RATE
+from contenders import RATE
 from datasets import Dataset, Image
 from peft import LoraConfig
 from pyarrow import parquet
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from workloads import DATA
 
 import ftnb
 from ftnb.hardware._machine import choose_precision, detect

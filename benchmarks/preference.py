@@ -10,7 +10,7 @@ import time
 from contextlib import chdir
 
 import torch
-from contenders import DATA, MODEL
+from workloads import DATA, MODEL
 
 import ftnb
 from ftnb.config._pairs import with_pairs

@@ -5,7 +5,7 @@ python benchmarks/speed.py [FILE | dpo | grpo | random ...]
 Each contender trains in a process of its own. After a warm-up step they take turns, a step each on the same rows, and
 the medians are reported. The best peer is found first, by raising each peer's micro-batch size while that helps.
 Its trial is on the race's own first step, so the ratio against the faster of those two times is given as well.
-On a GPU, Unsloth joins the supervised races if it is installed. FTNB_RACE_MODEL names another model.
+The model is small enough for a CPU. race.py has full-size models, and Unsloth.
 """
 
 import argparse
@@ -18,24 +18,13 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from contenders import (
-    WORKLOADS,
-    Contender,
-    objective_of,
-    preference_rows,
-    random_rows,
-    rows_of,
-    tokens,
-    train,
-    warm_up_rows,
-)
+from contenders import Contender, Course, objective_of, train, warm_up_rows
+from workloads import MODEL, WORKLOADS, preference_rows, random_rows, rows_of, tokens
 
 from ftnb.data._groups import Example
 from ftnb.hardware._machine import choose_precision, detect
@@ -74,10 +63,10 @@ class Runner:
 
     def __init__(self, contender: Contender, rows: list[dict], batch: int, quant: str) -> None:
         (self.pipe, theirs), self.place = PROCESSES.Pipe(), tempfile.mkdtemp()
-        arguments = (theirs, self.place, contender, warm_up_rows(rows[:batch]) + rows, batch, quant)
+        course = Course(MODEL, warm_up_rows(rows[:batch]) + rows, batch, quant, choose_precision("auto", detect())[0])
+        arguments = (theirs, self.place, contender, course)
         self.process = PROCESSES.Process(target=_serve, args=arguments)
-        with patch.dict(os.environ, FTNB_RACE_UNSLOTH="1" * (contender.tool == "Unsloth")):
-            self.process.start()
+        self.process.start()
         theirs.close()
         self.pipe.recv()
 
@@ -200,8 +189,6 @@ def main() -> None:
             else best_peer(rows[:batch], quant)
         )
         steps = {OURS: options.steps, peer: options.steps, DEFAULTS: options.default_steps}
-        if hardware.gpus and name not in OBJECTIVES and find_spec("unsloth"):
-            steps[Contender("Unsloth")] = options.steps
         if len(results := race(rows, batch, quant, steps)) < 2:
             raise SystemExit("No peer could train, so there was no race.")
         report([rows[first : first + batch] for first in range(0, len(rows), batch)], results, trial, flops)

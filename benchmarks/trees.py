@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import trl
-from contenders import DATA, MODEL
+from workloads import DATA, MODEL
 
 import ftnb
 from ftnb.data._groups import trie_size

@@ -7,12 +7,21 @@ import torch
 from ftnb.config._learning import LoraSettings
 from ftnb.config._preference import PreferenceSettings
 from ftnb.data._groups import Example, Group
+from ftnb.hardware._machine import detect
 from ftnb.models._adapters import add_adapters
 from ftnb.models._spec import model_spec
 from ftnb.objectives._objective import StepState
 from ftnb.objectives._sft import Supervised
 from ftnb.scoring._inputs import trained_tokens
+from ftnb.scoring._kernels import KernelConfig, Target, best_kernels
 from ftnb.training._policy import ModelPolicy
+
+
+def best_on(device, dtype=torch.float32):
+    """Every kernel that `device` can run. On a CPU, those that it uses by default."""
+    if device.type != "cuda":
+        return KernelConfig()
+    return best_kernels(Target(detect(), dtype, compile=True, graphs=True))
 
 
 def examples_of(lengths, prefix=0, seed=0):
@@ -60,7 +69,13 @@ def our_step(model, computed, examples, memory):
     policy, objective = ModelPolicy(computed, memory, pytest.fail), Supervised(PreferenceSettings(), None, [], 0)
     objective.has_dropout = model.training
     groups = objective.prepare([Group([example]) for example in examples], policy, StepState()).groups
-    shares, _ = policy.accumulate(objective, groups, 1.0, [torch.initial_seed()])
+    seed = [torch.initial_seed()]
+    if memory.graph_tokens and computed.kernels.has("graphs"):
+        # Other tokens first: once to warm up, and once to capture.
+        others = [Group([Example(261 - one.ids, one.labels)]) for one in examples]
+        for _ in range(2):
+            policy.accumulate(objective, objective.prepare(others, policy, StepState()).groups, 1.0, seed)
+    shares, _ = policy.accumulate(objective, groups, 1.0, seed)
     return sum(share["loss"] for share in shares), take_gradients(model)
 
 

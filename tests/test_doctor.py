@@ -15,7 +15,7 @@ from ftnb.hardware._faults import Software, diagnose
 from ftnb.hardware._machine import Hardware
 from ftnb.hardware._named import named_machine
 from ftnb.hardware._platform import prepare_environment
-from ftnb.kernels import _layers
+from ftnb.kernels import _lora
 from ftnb.launch import _selftest
 
 CU130 = Software(cuda="13.0", kernels=("sm_75", "sm_80", "sm_90"), driver=True)
@@ -123,7 +123,7 @@ def test_verify_compares_two_ranks_with_one(tmp_path):
 
 
 def test_verify_catches_a_kernel_that_is_slightly_wrong(tmp_path, monkeypatch):
-    right = _layers.dense_weight
-    monkeypatch.setattr(_layers, "dense_weight", lambda *arguments: right(*arguments) * 1.001)
+    right = _lora.dense_weight
+    monkeypatch.setattr(_lora, "dense_weight", lambda *arguments: right(*arguments) * 1.001)
     check = dict(_selftest._checks(Hardware(), tmp_path, ranks=False))["Gradients fp32 lora"]
     assert _selftest._finding("", check).status == "fault"

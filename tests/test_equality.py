@@ -10,7 +10,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stock import adapted, assert_same_step, examples_of, our_step, spec_of, stirred, stock_step, take_gradients
+from stock import (
+    adapted,
+    assert_same_step,
+    best_on,
+    examples_of,
+    our_step,
+    spec_of,
+    stirred,
+    stock_step,
+    take_gradients,
+)
 from transformers import modeling_flash_attention_utils
 
 from ftnb import Config
@@ -18,7 +28,8 @@ from ftnb.data._groups import Example
 from ftnb.models._load import load_model
 from ftnb.models._spec import DTYPES
 from ftnb.models._tiny import save_tiny, tiny_model
-from ftnb.scoring._log_probs import PLAIN, KernelConfig, LogProbModel
+from ftnb.scoring._kernels import PLAIN, KernelConfig
+from ftnb.scoring._log_probs import LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings
 from ftnb.scoring._probe import choose_kernels
 
@@ -44,9 +55,9 @@ TUNED = {
 FALLING_BACK = {"mamba": {"state_size": 4}, "bloom": {}}
 FITS = [
     MemorySettings(1, 0),
-    MemorySettings(100, 1),
+    MemorySettings(100, 1, graph_tokens=4096),
     MemorySettings(4096, 0, share_prefix=False),
-    MemorySettings(4096, 2),
+    MemorySettings(4096, 2, graph_tokens=4096),
     MemorySettings(4096, 1, tile_tokens=70, offload_activations=1, offload_embeddings=True),
 ]
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21)
@@ -59,7 +70,7 @@ def device():
 
 @pytest.fixture(scope="module")
 def tuned(device):
-    return KernelConfig(gpu=device.type == "cuda")
+    return best_on(device)
 
 
 def probed(model, best, dtype=torch.float32):
@@ -80,7 +91,8 @@ def test_architectures(kind, method, device, tuned):
     model = tiny_model(kind, **(TUNED | FALLING_BACK)[kind]).to(device)
     model = adapted(model) if method == "lora" else model
     kernels, notices = probed(model, tuned)
-    assert (kernels, len(notices)) == ((tuned, 0) if kind in TUNED else (replace(tuned, flat=False), 1))
+    expected = tuned.suiting(model)
+    assert (kernels, len(notices)) == ((expected, 0) if kind in TUNED else (expected.without("flat_rows"), 1))
     assert_equal_at_every_fit(model, kernels)
     if not kernels.gpu:
         assert_equal_at_every_fit(
@@ -143,6 +155,8 @@ def test_a_tree_of_any_depth(kind, longest, gpu, device):
     model, examples = adapted(tiny_model(kind, **TUNED[kind]).to(device)), branching(longest, 4, longest)
     fits = [MemorySettings(2**15, 0), MemorySettings(2**15, 2), MemorySettings(3 * longest, 1)]
     assert_equal_at_every_fit(model, KernelConfig(gpu=gpu), examples, fits)
+    if gpu and device.type == "cuda":
+        assert_equal_at_every_fit(model, best_on(device).suiting(model), examples, fits)
 
 
 @pytest.mark.parametrize("flat", [True, False], ids=["flat", "padded"])
@@ -151,7 +165,7 @@ def test_rope_that_depends_on_length(rope, flat, device, tuned):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 40}
     parameters = {"rope_type": rope, "factor": 2.0, "rope_theta": 1e4} | (factors if rope == "longrope" else {})
     model = adapted(tiny_model(rope_parameters=parameters, max_position_embeddings=80 if rope == "longrope" else 40))
-    model, kernels = model.to(device), replace(tuned, flat=flat)
+    model, kernels = model.to(device), tuned.suiting(model) if flat else tuned.without("flat_rows")
     # The stock model remembers its longest row, so it gives each example's own loss only in rising order.
     expected = stock_step(model.eval(), sorted(EXAMPLES, key=lambda example: len(example.ids)))
     with closing(LogProbModel(model, torch.float32, kernels)) as computed:
@@ -197,7 +211,8 @@ def loaded(folder, device, new_tokens=(), **model):
 
 
 def test_a_loaded_model_keeps_its_attention_cap(tmp_path, device, tuned):
-    assert probed(loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0), device), tuned) == (tuned, [])
+    model = loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0), device)
+    assert probed(model, tuned) == (tuned.without("graphs"), [])
 
 
 def test_nf4(tiny, device, tuned):
@@ -208,7 +223,7 @@ def test_nf4(tiny, device, tuned):
 
 def test_int8_one_example_at_a_time(tiny, device, tuned):
     """Its outliers depend on the micro-batch, and it rounds its inputs to 8 bits."""
-    model = loaded(tiny, device, quant="8bit")
+    model, tuned = loaded(tiny, device, quant="8bit"), tuned.without("graphs")
     assert probed(model, tuned) == (tuned, [])
     expected = stock_step(model.eval(), EXAMPLES)
     with closing(LogProbModel(model, torch.float32, tuned)) as computed:
@@ -237,9 +252,10 @@ def test_16_bits_round_no_worse_than_stock(tiny, precision, quant, device, tuned
     _, exact = stock_step(wide, EXAMPLES)
     with torch.autocast(device.type, dtype):
         _, stock = stock_step(model, EXAMPLES)
+    tuned = best_on(device, dtype)
     assert probed(model, tuned, dtype) == (tuned, [])
     computed = LogProbModel(model, dtype, tuned)
-    for fit in (MemorySettings(4096, 1), FITS[-1]):
+    for fit in (MemorySettings(4096, 1, graph_tokens=4096), FITS[-1]):
         _, ours = our_step(model, computed, EXAMPLES, fit)
         assert error(ours) < 1.2 * error(stock) < 0.3 * torch.nn.utils.get_total_norm(list(exact.values()))
 
@@ -251,7 +267,7 @@ def attention_dropout():
 
 def test_dropout_is_the_same_when_recomputed(device, tuned, attention_dropout):
     model = adapted(tiny_model("gpt2", attn_pdrop=attention_dropout).to(device), dropout=0.2).train()
-    computed, steps = LogProbModel(model, torch.float32, tuned), []
+    computed, steps = LogProbModel(model, torch.float32, tuned.suiting(model)), []
     for seed, recompute in [(0, 0), (0, 2), (1, 0)]:
         torch.manual_seed(seed)
         steps.append(our_step(model, computed, EXAMPLES, MemorySettings(4096, recompute)))
@@ -289,7 +305,7 @@ def test_an_mlp_that_mixes_tokens_is_not_tiled():
     model = tiny_model()
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: output.cumsum(1))
     kernels, _ = probed(model, KernelConfig())
-    assert kernels.chunked and not kernels.tiles
+    assert kernels == KernelConfig().without("tiles", "flat_rows")
     assert_equal_at_every_fit(model, kernels)
 
 
@@ -353,7 +369,7 @@ def flash_calls(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_flash_attention_computes_a_tree_with_fewer_queries_than_keys(kind, flash_calls):
-    model, kernels = adapted(tiny_model(kind, **TUNED[kind])), KernelConfig(flash=True, gpu=True)
+    model, kernels = adapted(tiny_model(kind, **TUNED[kind])), KernelConfig(gpu=True).adding("flash_attn_package")
     assert probed(model, kernels) == (kernels, [])
     flash_calls.clear()
     assert_equal_at_every_fit(model, kernels, examples_of([30, 30], prefix=200), [MemorySettings(4096, 0)])
@@ -362,7 +378,7 @@ def test_flash_attention_computes_a_tree_with_fewer_queries_than_keys(kind, flas
 
 
 def test_a_flash_attention_that_gives_wrong_numbers_is_left_out(flash_calls, monkeypatch):
-    (right, *_), kernels = modeling_flash_attention_utils._lazy_imports(), KernelConfig(flash=True)
+    (right, *_), kernels = modeling_flash_attention_utils._lazy_imports(), KernelConfig().adding("flash_attn_package")
 
     @wraps(right)
     def wrong(*arguments, **options):
@@ -376,7 +392,7 @@ def test_a_flash_attention_that_gives_wrong_numbers_is_left_out(flash_calls, mon
 
 
 @pytest.mark.parametrize(
-    "kernels", [KernelConfig(gpu=True), KernelConfig(flat=False), PLAIN], ids=["flat", "padded", "plain"]
+    "kernels", [KernelConfig(gpu=True), KernelConfig().without("flat_rows"), PLAIN], ids=["flat", "padded", "plain"]
 )
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):

@@ -14,7 +14,7 @@ from bitsandbytes import functional as bnb
 from families import FAMILIES, PROCESSOR_FILES, VIT, in_fp8, in_mxfp4, published_class, published_model, save_published
 from peft import PeftModel
 from safetensors.torch import load_file
-from stock import assert_same_step, examples_of, our_step, spec_of, stirred, stock_step
+from stock import assert_same_step, best_on, examples_of, our_step, spec_of, stirred, stock_step
 from transformers import (
     AutoTokenizer,
     FineGrainedFP8Config,
@@ -37,13 +37,17 @@ from ftnb.models._towers import in_whole_model
 from ftnb.planner._memory import Estimator
 from ftnb.planner._worst_case import WorstCaseBatch
 from ftnb.run._folder import RunFolder
-from ftnb.scoring._log_probs import KernelConfig, LogProbModel
+from ftnb.scoring._log_probs import LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings
 from ftnb.scoring._probe import choose_kernels
 from ftnb.training._setup import Setup
 
 EXAMPLES = examples_of([5, 1, 40, 140, 17, 12], prefix=21) + examples_of([30, 28], seed=1)
-FITS = [MemorySettings(100, 1), MemorySettings(4096, 0, share_prefix=False), MemorySettings(4096, 4, True, 90, 3, True)]
+FITS = [
+    MemorySettings(100, 1, graph_tokens=4096),
+    MemorySettings(4096, 0, share_prefix=False),
+    MemorySettings(4096, 4, True, 90, 3, True),
+]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,7 @@ def spec(base, method="lora", **model):
 
 
 def tuned_steps(model, dtype, fits=FITS):
-    best = KernelConfig(gpu=model.device.type == "cuda")
+    best = best_on(model.device, dtype).suiting(model)
     assert choose_kernels(model, dtype, best, np.arange(30, 70), pytest.fail) == best
     with closing(LogProbModel(model.eval(), dtype, best)) as computed:
         return [our_step(model, computed, EXAMPLES, fit) for fit in fits]

@@ -16,7 +16,8 @@ from ftnb.inference._sample import Sampling, sample_answers
 from ftnb.launch._arguments import to_config
 from ftnb.models._load import load_model
 from ftnb.models._vision import give_sight
-from ftnb.scoring._log_probs import PLAIN, KernelConfig, LogProbModel
+from ftnb.scoring._kernels import PLAIN, KernelConfig
+from ftnb.scoring._log_probs import LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings
 
 WIDE, TALL, SMALL = painted("red", 0, (128, 64)), painted("green", 1, (64, 96)), painted("blue", 2)
@@ -98,7 +99,7 @@ def test_loss_and_gradients_on_every_path(folder, device, train_vision):
     ours, examples, stock, inputs = both(folder, device, train_vision=train_vision)
     expected = stock_step(stock, inputs, examples)
     assert any("language_model" not in name and "text_model" not in name for name in expected[1]) == train_vision
-    paths = [KernelConfig(gpu=True), KernelConfig(), KernelConfig(flat=False), PLAIN]
+    paths = [KernelConfig(gpu=True), KernelConfig(), KernelConfig().without("flat_rows"), PLAIN]
     for kernels, memory in zip(paths, [(4096, 0), (4096, 2), (4096, 0), (100, 0)], strict=True):
         with closing(LogProbModel(ours, torch.float32, kernels)) as tuned:
             loss, gradients = our_step(ours, tuned, examples, MemorySettings(*memory))

@@ -26,7 +26,7 @@ from ftnb.planner._fake_model import FakeModel
 from ftnb.planner._memory import Estimator, kept_estimator
 from ftnb.planner._search import candidates, search, spare
 from ftnb.planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
-from ftnb.scoring._log_probs import KernelConfig
+from ftnb.scoring._kernels import KernelConfig
 from ftnb.scoring._memory_settings import MemorySettings
 from ftnb.training._schedule import StepSchedule
 from ftnb.training._setup import Setup

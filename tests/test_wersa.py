@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
 
 from ftnb import WersaConfig, WersaForCausalLM
 from ftnb.planner._memory_tracker import MemoryTracker
-from ftnb.scoring._log_probs import KernelConfig
+from ftnb.scoring._kernels import KernelConfig
 from ftnb.scoring._probe import choose_kernels
 
 CHUNK = 8
@@ -217,7 +217,6 @@ def test_what_would_give_wrong_numbers_is_refused():
 
 def test_the_engine_pads_it_and_chunks_its_loss_without_a_notice():
     notices = []
-    assert choose_kernels(wersa(), torch.float32, KernelConfig(), tokens(40).numpy(), notices.append) == KernelConfig(
-        flat=False
-    )
+    kernels = choose_kernels(wersa(), torch.float32, KernelConfig(), tokens(40).numpy(), notices.append)
+    assert kernels == KernelConfig().without("flat_rows")
     assert notices == []

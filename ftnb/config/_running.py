@@ -87,7 +87,7 @@ def _layers(value: object) -> object:
         raise ValueError("Use auto, all, or a count of layers from 0 up.")
     return 0 if value == "none" else value
 
-# %% ../../nbs/config/03_running.ipynb #a49e4e8c
+# %% ../../nbs/config/03_running.ipynb #9c21d21b
 class FitSettings(Section):
     "How the run fits on this machine."
 
@@ -108,6 +108,14 @@ class FitSettings(Section):
         True, description="Compute each beginning that a micro-batch's sequences share only once."
     )
     tuned: bool = Field(True, description="false uses the model's own layers and attention, on padded batches.")
+    compile: Literal["auto"] | bool = Field(
+        "auto",
+        description="Fuse the loss, norms, RoPE and gates by compiling. auto does on a GPU, unless the model is tiny.",
+    )
+    graphs: Literal["auto"] | bool = Field(
+        "auto",
+        description="Replay micro-batches as CUDA graphs, if there is room. auto does where the card waits for Python.",
+    )
     devices: AutoOrCount = Field("auto", description="How many GPUs to use; without GPUs, how many CPU processes.")
     strategy: Literal["auto", "ddp", "fsdp"] = Field(
         "auto", description="With several devices: a copy of the model on each (ddp), or a share of it (fsdp)."

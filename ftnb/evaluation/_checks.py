@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GENERAL_PROMPTS', 'scoring', 'answered', 'choose_labels', 'suspect_rows', 'agreement']
 
-# %% ../../nbs/evaluation/05_checks.ipynb #7cb7ef36
+# %% ../../nbs/evaluation/05_checks.ipynb #f65cf146
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -22,18 +22,20 @@ from ..hardware._machine import detect
 from ..inference._saved import usable_precision
 from ..models._load import Model
 from ..models._spec import DTYPES
-from ..scoring._log_probs import PLAIN, LogProbModel
+from ..scoring._kernels import PLAIN, Target, best_kernels
+from ..scoring._log_probs import LogProbModel
 from ..scoring._memory_settings import MemorySettings
-from ..scoring._probe import best_kernels, choose_kernels
+from ..scoring._probe import choose_kernels
 from ..training._policy import ModelPolicy
 
-# %% ../../nbs/evaluation/05_checks.ipynb #9cb3511a
+# %% ../../nbs/evaluation/05_checks.ipynb #0d73b053
 @contextmanager
 def scoring(model: Model, config: Config, sample: Sequence[int] | np.ndarray) -> Iterator[ModelPolicy]:
     "`model` on the tuned path, for the block. `sample` is any real sequence, for the probe."
     dtype, kernels = DTYPES[usable_precision(config.model.precision)], PLAIN
     if config.fit.tuned:
-        kernels = choose_kernels(model, dtype, best_kernels(detect(), dtype), np.asarray(sample), lambda _: None)
+        best = best_kernels(Target(detect(), dtype, compile=config.fit.compile is True))
+        kernels = choose_kernels(model, dtype, best, np.asarray(sample), lambda _: None, training=False)
     with closing(LogProbModel(model, dtype, kernels)) as tuned:
         yield ModelPolicy(tuned, MemorySettings(micro_tokens=2048, recompute=0), lambda _: None)
 

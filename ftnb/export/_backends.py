@@ -6,7 +6,7 @@
 __all__ = ['PROJECTOR', 'BackendReply', 'BackendUnavailable', 'uses_tools', 'CheckPrompts', 'in_transformers', 'error_line',
            'llama_cpp_serving', 'in_llama_cpp', 'ollama_serving', 'in_ollama', 'run_tool']
 
-# %% ../../nbs/export/06_backends.ipynb #cf89d50d
+# %% ../../nbs/export/06_backends.ipynb #3f9f292e
 import base64
 import io
 import json
@@ -39,6 +39,7 @@ from ..hardware._machine import detect
 from ..inference._generate import Reply, replies
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import free_bytes
+from ..kernels._attention import without_cudnn_attention
 from ..models._config import published_config
 from ..models._load import no_progress_bars
 from ..models._processor import load_processor
@@ -87,7 +88,8 @@ def _require_memory(needed: float, free: int) -> None:
     if 1.15 * needed > free:
         raise BackendUnavailable(f"it needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free")
 
-# %% ../../nbs/export/06_backends.ipynb #6cfaeb43
+# %% ../../nbs/export/06_backends.ipynb #94f66082
+@without_cudnn_attention()
 def _with_processor(model: Any, processor: Any, trial: CheckPrompts, case: EvalPrompt) -> BackendReply:
     text = (
         case.prompt

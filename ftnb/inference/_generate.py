@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'Reply', 'replies', 'Streamer']
 
-# %% ../../nbs/inference/00_generate.ipynb #1f9e5766
+# %% ../../nbs/inference/00_generate.ipynb #37ea17e9
 import math
 import re
 import time
@@ -19,6 +19,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from .._errors import InputError
 from ..data.chat._formatter import ChatFormatter
+from ..kernels._attention import without_cudnn_attention
 from ..models._load import Model
 from ..models._vision import model_inputs
 from ..models.families._family import positions
@@ -39,7 +40,7 @@ class Reply(NamedTuple):
         words = str(tokenizer.decode(self.ids[:-1] if self.end == "stop" else self.ids))
         return words if raw else re.sub(r"^\s*<think>\s*</think>", "", words).strip()
 
-# %% ../../nbs/inference/00_generate.ipynb #bc913856
+# %% ../../nbs/inference/00_generate.ipynb #2affb717
 def _batch(model: Model, rows: Sequence[list[int]], stops: list[int], settings: dict[str, Any]) -> list[Reply]:
     width, streamer = max(map(len, rows)), settings.pop("streamer")
     ids = np.array([[stops[0]] * (width - len(row)) + row for row in rows])
@@ -48,9 +49,9 @@ def _batch(model: Model, rows: Sequence[list[int]], stops: list[int], settings: 
     bare: Any = model.eval().get_base_model() if isinstance(model, PeftModel) else model.eval()
     published, bare.generation_config = bare.generation_config, GenerationConfig()  # it would fill in the rest
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_cudnn_attention():
             inputs = model_inputs(bare, ids)
-        outputs = bare.generate(**inputs, attention_mask=mask, generation_config=own, streamer=streamer)
+            outputs = bare.generate(**inputs, attention_mask=mask, generation_config=own, streamer=streamer)
     finally:
         bare.generation_config = published
     replies = []

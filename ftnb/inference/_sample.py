@@ -52,7 +52,7 @@ def _prompts(
     seen = {**vision.marks(padded), "pictures": keys_in(padded)} if vision else {}
     return ids, seen, to_device(np.stack(positions, -2), model.device)
 
-# %% ../../nbs/inference/01_sample.ipynb #053bcfa7
+# %% ../../nbs/inference/01_sample.ipynb #82f34821
 @torch.no_grad()
 def sample_answers(
     model: LogProbModel,
@@ -63,7 +63,7 @@ def sample_answers(
 ) -> list[list[int]]:
     "An answer for each of `prompts`, which may repeat, drawn by its row of `uniforms`. `forward` calls `model.decode`."
     runs = [list(places) for _, places in groupby(range(len(prompts)), lambda at: len(prompts[at]))]
-    if runs[1:] and (model.has_mixers or not model.kernels.flat):
+    if runs[1:] and (model.has_mixers or not model.is_flat):
         apart = (sample_answers(model, forward, prompts[run[0] : run[-1] + 1], uniforms[run], sampling) for run in runs)
         return [answer for answers in apart for answer in answers]
     distinct = {prompt.tobytes(): prompt for prompt in prompts}

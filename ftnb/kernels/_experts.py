@@ -76,13 +76,13 @@ class Stack:
         state = bnb.QuantState(scales.float(), torch.Size(self.shape), blocksize=64, quant_type="nf4", dtype=self.dtype)
         return dequantize_4bit(codes[:, None], state)
 
-# %% ../../nbs/kernels/06_experts.ipynb #470804c1
+# %% ../../nbs/kernels/06_experts.ipynb #372ccfd7
 def _products(rows: Tensor, counts: list[int], experts: Any, name: str, backward: bool) -> Tensor:
     stack, held, scale = experts.stacks[name], getattr(experts, name).data, None
     if stack.scaled:
         if stack.bound is None:
             stack.bound = torch.stack([norm_bound(stack.unpack(row)) for row in held]).max()
-        rows, scale = narrowed(rows, stack.bound)
+        rows, scale = narrowed(rows, stack.bound, compiled=False)
     output = rows.new_empty(len(rows), stack.shape[backward])
     for expert, (own, place) in enumerate(zip(rows.split(counts), output.split(counts), strict=True)):
         if len(own):

@@ -5,63 +5,88 @@
 # %% auto #0
 __all__ = ['Head', 'head_chunk', 'chunked_log_probs']
 
-# %% ../../nbs/kernels/03_head.ipynb #9335c2c7
+# %% ../../nbs/kernels/03_head.ipynb #7d826607
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# %% ../../nbs/kernels/03_head.ipynb #a76e5b94
-def _log_softmax_at(logits: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    "Each row's log-probability of its target, and its likeliest token. With `weights`, `logits` become their gradient."
-    log_probs, likeliest, size = [], [], max(2**22 // logits.shape[1], 1)
-    for start in range(0, len(logits), size):
-        rows, wanted = logits[start : start + size], targets[start : start + size, None]
-        wide = rows.to(torch.float32, copy=True)
-        largest, where = wide.max(-1, keepdim=True)
-        picked = wide.sub_(largest).gather(-1, wanted)
-        total = wide.exp_().sum(-1, keepdim=True)
-        log_probs.append(picked - total.log())
-        likeliest.append(where)
-        if weights is not None:
-            weight = weights[start : start + size, None]
-            rows.copy_(wide.mul_(-weight / total).scatter_add_(-1, wanted, weight))
-        del wide
-    return torch.cat(log_probs)[:, 0], torch.cat(likeliest)[:, 0]
+from ._compile import Fusable
 
-# %% ../../nbs/kernels/03_head.ipynb #0b2f401a
-Head = Callable[[Tensor], Tensor]  # from [labels, width] to [labels, vocabulary]
+# %% ../../nbs/kernels/03_head.ipynb #f1b4edc8
+@partial(Fusable, mutates=["logits"])
+def _softmax(logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    "Each row's largest logit, its place, and the sum of the exponentials below it."
+    wide = logits.to(torch.float32, copy=True)
+    largest, place = wide.max(-1, keepdim=True)
+    total = wide.sub_(largest).exp_().sum(-1, keepdim=True)
+    if weights is not None:
+        logits.copy_(wide.mul_(-weights / total))
+    return largest, place, total
+
+# %% ../../nbs/kernels/03_head.ipynb #060000e2
+def _log_softmax_at(logits: Tensor, targets: Tensor, weights: Tensor | None, compiled: bool) -> tuple[Tensor, Tensor]:
+    "Each row's log-probability of its target, and its likeliest token. With `weights`, `logits` become their gradient."
+    picked = logits.gather(-1, targets[:, None])
+    size = len(logits) if compiled else max(2**22 // logits.shape[1], 1)
+    parts = []
+    for start in range(0, len(logits), size):
+        rows = slice(start, start + size)
+        parts.append(_softmax(logits[rows], None if weights is None else weights[rows, None], compiled=compiled))
+    largest, likeliest, total = map(torch.cat, zip(*parts, strict=True))
+    log_probs = (picked - largest - total.log())[:, 0]
+    if weights is not None:
+        at_target = -weights * log_probs.expm1()
+        logits.scatter_(-1, targets[:, None], at_target[:, None].to(logits.dtype))
+    return log_probs, likeliest[:, 0]
+
+# %% ../../nbs/kernels/03_head.ipynb #5c1679e8
+@dataclass(frozen=True)
+class Head:
+    "What turns hidden states into logits, and how to take them through it."
+
+    logits: Callable[[Tensor], Tensor]  # from [labels, width] to [labels, vocabulary]
+    trained: Sequence[Tensor] = ()  # its own weights
+    rows: int = 256  # in a chunk
+    compiled: bool = False
+
+# %% ../../nbs/kernels/03_head.ipynb #1cdba5d3
 _Result = tuple[Tensor, Tensor, Sequence[Tensor]]  # log-probabilities, likeliest tokens, and any gradients
 
-# %% ../../nbs/kernels/03_head.ipynb #0babeeff
-def head_chunk(
-    head: Head, hidden: Tensor, targets: Tensor, weights: Tensor | None, trained: Sequence[Tensor]
-) -> _Result:
+# %% ../../nbs/kernels/03_head.ipynb #549fd9b8
+def head_chunk(head: Head, hidden: Tensor, targets: Tensor, weights: Tensor | None) -> _Result:
     if weights is None:
-        return *_log_softmax_at(head(hidden), targets, None), ()
+        return *_log_softmax_at(head.logits(hidden).contiguous(), targets, None, head.compiled), ()
+    hidden = hidden.detach().requires_grad_()
     with torch.enable_grad():
-        logits = head(hidden := hidden.detach().requires_grad_())
-    log_probs, likeliest = _log_softmax_at(gradient := logits.detach(), targets, weights)
-    return log_probs, likeliest, torch.autograd.grad(logits, [hidden, *trained], gradient, materialize_grads=True)
+        logits = head.logits(hidden).contiguous()
+    gradient = logits.detach()
+    log_probs, likeliest = _log_softmax_at(gradient, targets, weights, head.compiled)
+    return log_probs, likeliest, torch.autograd.grad(logits, [hidden, *head.trained], gradient, materialize_grads=True)
 
-# %% ../../nbs/kernels/03_head.ipynb #3ac54c30
-def _chunks(head: Head, targets: Tensor, trained: Sequence[Tensor], hidden: Tensor, weights: Tensor | None) -> _Result:
-    size, log_probs, likeliest = 512 if trained else 256, [], []
-    of_hidden, of_trained = list[Tensor](), list[Tensor]()
-    for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-        own, where, gradients = head_chunk(
-            head, hidden[rows], targets[rows], None if weights is None else weights[rows], trained
+# %% ../../nbs/kernels/03_head.ipynb #fdfb031c
+def _chunks(head: Head, targets: Tensor, hidden: Tensor, weights: Tensor | None) -> _Result:
+    log_probs, likeliest = [], []
+    grad_hidden: list[Tensor] = []
+    grad_trained: list[Tensor] = []
+    for start in range(0, len(hidden), head.rows):
+        rows = slice(start, start + head.rows)
+        scores, places, gradients = head_chunk(
+            head, hidden[rows], targets[rows], None if weights is None else weights[rows]
         )
-        log_probs.append(own)
-        likeliest.append(where)
-        of_hidden += gradients[:1]
-        for total, gradient in zip(of_trained, gradients[1:], strict=False):
-            total += gradient
-        of_trained = of_trained or list(gradients[1:])
+        log_probs.append(scores)
+        likeliest.append(places)
+        grad_hidden += gradients[:1]
+        if grad_trained:
+            torch._foreach_add_(grad_trained, list(gradients[1:]))
+        else:
+            grad_trained = list(gradients[1:])
         del gradients
-    return torch.cat(log_probs), torch.cat(likeliest), [torch.cat(of_hidden), *of_trained] if of_hidden else []
+    summed = [torch.cat(grad_hidden), *grad_trained] if grad_hidden else []
+    return torch.cat(log_probs), torch.cat(likeliest), summed
 
 # %% ../../nbs/kernels/03_head.ipynb #c021b805
 class _ChunkedHead(torch.autograd.Function):
@@ -81,14 +106,14 @@ class _ChunkedHead(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients or ctx.chunks(*ctx.saved_tensors, weights)[2], None
         return None, None, *gradients
 
-# %% ../../nbs/kernels/03_head.ipynb #b803a510
+# %% ../../nbs/kernels/03_head.ipynb #f390ff80
 def chunked_log_probs(
-    head: Head, hidden: Tensor, targets: Tensor, trained: Sequence[Tensor], weights: Tensor | None = None
+    head: Head, hidden: Tensor, targets: Tensor, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, and the likeliest token in its place. `trained` are the head's own weights.
+    """The log-probability of each target, and the likeliest token in its place.
 
     `weights` are a promise that the backward pass will bring exactly that gradient.
     """
-    chunks = partial(_chunks, head, targets, trained)
-    log_probs, likeliest = _ChunkedHead.apply(chunks, weights, hidden, *trained)  # type: ignore[no-untyped-call]
+    chunks = partial(_chunks, head, targets)
+    log_probs, likeliest = _ChunkedHead.apply(chunks, weights, hidden, *head.trained)  # type: ignore[no-untyped-call]
     return log_probs, likeliest

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_mixers_apart']
 
-# %% ../../nbs/kernels/07_mixers.ipynb #5bce7459
+# %% ../../nbs/kernels/07_mixers.ipynb #05962c2b
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ._layers import patch_forward
+from ._patching import patch_forward
 from ._tree import PackedLayout
 
 # %% ../../nbs/kernels/07_mixers.ipynb #f4ed3daf

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['norm_bound', 'narrowed', 'scaled_mm', 'dense_weight', 'ScaledWeight', 'scale_products', 'widen_embeddings',
-           'is_scaled']
+           'compile_scaling', 'is_scaled']
 
-# %% ../../nbs/kernels/04_scaled.ipynb #e113458f
+# %% ../../nbs/kernels/04_scaled.ipynb #1c7330f6
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,24 +20,27 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from ._compile import Fusable
 from ._nf4 import dequantize_4bit
 
 # %% ../../nbs/kernels/04_scaled.ipynb #d0c8dcb0
 def norm_bound(matrix: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrix.detach(), dtype=torch.float32).clamp_(min=1)  # type: ignore[no-any-return]
 
-# %% ../../nbs/kernels/04_scaled.ipynb #e6dac503
-def narrowed(rows: Tensor, bound: Tensor | float) -> tuple[Tensor, Tensor]:
+# %% ../../nbs/kernels/04_scaled.ipynb #e2280371
+@Fusable
+def narrowed(rows: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
     "`rows` in fp16, ready for a matrix whose norm is within `bound`, and what each was divided by."
     largest = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).mul_(bound)
     scale = largest.clamp_(min=2**-45).log2_().ceil_().sub_(15).exp2_()
     return torch.div(rows, scale, out=rows.new_empty(rows.shape, dtype=torch.float16)), scale
 
-# %% ../../nbs/kernels/04_scaled.ipynb #174d0e49
-def scaled_mm(rows: Tensor, matrix: Tensor, bound: Tensor | float) -> Tensor:
+# %% ../../nbs/kernels/04_scaled.ipynb #81b73ea2
+def scaled_mm(rows: Tensor, matrix: Tensor, bound: Tensor, compiled: bool = False) -> Tensor:
     "`rows` in fp32 times `matrix` in fp16."
-    narrow, scale = narrowed(rows, bound)
-    return torch.matmul(narrow, matrix) * scale
+    narrow, scale = narrowed(rows.flatten(0, -2), bound, compiled=compiled)
+    product: Tensor = (narrow @ matrix).view(*rows.shape[:-1], -1) * scale.view(*rows.shape[:-1], 1)
+    return product
 
 # %% ../../nbs/kernels/04_scaled.ipynb #6bc4cd02
 def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
@@ -49,21 +53,28 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
         weight = weight.to(dtype).mul_(scales[:, None] / 127)
     return (weight.T if isinstance(layer, Conv1D) else weight).to(dtype)
 
-# %% ../../nbs/kernels/04_scaled.ipynb #f981a088
+# %% ../../nbs/kernels/04_scaled.ipynb #0ee20e97
 class ScaledWeight:
     "Products with the matrix that `get` gives. The norm of a `frozen` one is taken once."
 
     def __init__(self, get: Callable[[], Tensor], frozen: bool) -> None:
-        self._get, self._frozen = get, frozen
+        self.get = get
+        self.compiled = False
+        self._frozen = frozen
         self._bound: Tensor | None = None
 
-    def times(self, rows: Tensor, backward: bool = False) -> Tensor:
-        weight = self._get()
-        if self._bound is None or not self._frozen:
-            self._bound = norm_bound(weight)
-        return scaled_mm(rows, weight if backward else weight.T, self._bound)
+    def bound(self) -> Tensor:
+        "The norm of a frozen matrix."
+        if self._bound is None:
+            self._bound = norm_bound(self.get())
+        return self._bound
 
-# %% ../../nbs/kernels/04_scaled.ipynb #ad455887
+    def times(self, rows: Tensor, backward: bool = False) -> Tensor:
+        weight = self.get()
+        bound = self.bound() if self._frozen else norm_bound(weight)
+        return scaled_mm(rows, weight if backward else weight.T, bound, self.compiled)
+
+# %% ../../nbs/kernels/04_scaled.ipynb #abc01930
 class _ScaledProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, trained: Tensor | None, weight: ScaledWeight) -> Tensor:
@@ -75,8 +86,8 @@ class _ScaledProduct(torch.autograd.Function):
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
         (x,), of_weight = ctx.saved_tensors, None
         if x is not None:
-            columns, scale = narrowed(x.flatten(0, -2).T, 2.0**8)
-            of_weight = scaled_mm(of_output.flatten(0, -2).T, columns.T, 2.0**7).mul_(scale.T)
+            columns, scale = narrowed(x.flatten(0, -2).T, x.new_full((), 2.0**8), compiled=False)
+            of_weight = scaled_mm(of_output.flatten(0, -2).T, columns.T, x.new_full((), 2.0**7)).mul_(scale.T)
         return ctx.weight.times(of_output, backward=True) if ctx.needs_input_grad[0] else None, of_weight, None
 
 # %% ../../nbs/kernels/04_scaled.ipynb #47e33bee
@@ -122,6 +133,15 @@ def widen_embeddings(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding | TrainableTokensLayer):
             vars(module)["forward"] = partial(_widening, module.forward)
+
+# %% ../../nbs/kernels/04_scaled.ipynb #212d1e28
+def compile_scaling(model: nn.Module, until: ExitStack) -> None:
+    "Has each row measured, scaled and narrowed in one kernel, until the stack closes."
+    for module in model.modules():
+        if hasattr(module, "scaled_weight"):
+            scaled: Any = module.scaled_weight
+            scaled.compiled = True
+            until.callback(setattr, scaled, "compiled", False)
 
 # %% ../../nbs/kernels/04_scaled.ipynb #e29b51d7
 def is_scaled(model: nn.Module) -> bool:

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['make_job', 'load', 'without_overflow', 'launch', 'rank_main', 'train_since']
 
-# %% ../../nbs/launch/06_launch.ipynb #9faa56d3
+# %% ../../nbs/launch/06_launch.ipynb #8df1556e
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -31,6 +32,7 @@ from ..hardware._faults import preflight
 from ..hardware._machine import Hardware, detect
 from ..hardware._platform import runs_root, time_limit
 from ..inference._saved import forget_models
+from ..kernels._attention import without_cudnn_attention
 from ._budget import within_budget
 from ._finish import finish
 from ._follow import run_ranks
@@ -100,7 +102,7 @@ def _tf32(precision: str, hardware: Hardware) -> Iterator[None]:
             products.fp32_precision = "tf32"
         yield
 
-# %% ../../nbs/launch/06_launch.ipynb #645870ef
+# %% ../../nbs/launch/06_launch.ipynb #b74d6c3f
 def _start_event(run: ResolvedRun, policy: ModelPolicy, step: int) -> StartEvent:
     model, schedule, devices = run.setup.model, run.schedule, policy.context.size
     coming = (at for number in range(step + 1, schedule.total + 1) for at in schedule[number])
@@ -116,8 +118,9 @@ def _start_event(run: ResolvedRun, policy: ModelPolicy, step: int) -> StartEvent
         trainable_parameters=sum(weight.numel() for weight in policy.trained.values()),
         quant=model.quant,
         precision=model.precision,
-        path="tuned" if policy.model.kernels.flat else "plain",
-        **vars(run.memory),
+        path="tuned" if policy.model.is_flat else "plain",
+        kernels=[kernel.name for kernel in policy.model.kernels.entries()],
+        **vars(replace(run.memory, graph_tokens=policy.memory["training"].graph_tokens)),
         devices=devices,
         strategy="fsdp" if policy.sharded else "ddp" if devices > 1 else None,
         output=str(run.folder.path),
@@ -126,7 +129,7 @@ def _start_event(run: ResolvedRun, policy: ModelPolicy, step: int) -> StartEvent
 # %% ../../nbs/launch/06_launch.ipynb #aa18d8fb
 _SLOW_DISK = 50e6  # bytes a second
 
-# %% ../../nbs/launch/06_launch.ipynb #942cfd8a
+# %% ../../nbs/launch/06_launch.ipynb #cf6820f7
 def _train(
     job: Job, start: ResumePoint, run: ResolvedRun, context: DistributedContext, emit: Emit, started: float
 ) -> None:
@@ -146,10 +149,7 @@ def _train(
         _start_event(run, policy, progress.step),
     )
     control.seconds["checkpoint"] = checkpoint_bytes(run.setup.optimizer, opening.trainable_parameters) / _SLOW_DISK
-    with (
-        pausing(run.folder, time_limit(run.settings, run.hardware), started) as pause,
-        _tf32(opening.precision, run.hardware),
-    ):
+    with pausing(run.folder, time_limit(run.settings, run.hardware), started) as pause:
         control.reason_to_pause = pause.reason
         emit(opening)
         TrainLoop(control, train_step, run.schedule, run.train, run.held_out, saver).run()
@@ -167,7 +167,7 @@ def _complete_backup(job: Job) -> None:
     ):
         pass
 
-# %% ../../nbs/launch/06_launch.ipynb #3bc1017f
+# %% ../../nbs/launch/06_launch.ipynb #a694db4d
 def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
     "Carries the run on from wherever it stands. `started` is `time.monotonic()` at the call."
     notices: list[str] = []
@@ -195,7 +195,9 @@ def launch(job: Job, listeners: Sequence[Listener], started: float) -> None:
             again = widening and job.config.train.budget  # its steps may have been settled since
             now = checked_job(job.asked, job.hardware, lambda text: None) if again else job
             point = shared_start(lambda: job_start(now, []), context) if widening else start
-            _train(now, point, resolve(now, point, context, notify, widening), context, emit, started)
+            run = resolve(now, point, context, notify, widening)
+            with _tf32(run.setup.model.precision, run.hardware), without_cudnn_attention():
+                _train(now, point, run, context, emit, started)
 
         for text in notices:
             notify(text)

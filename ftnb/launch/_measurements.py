@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_examples', 'gradient_error', 'error_against_cpu', 'attention_kernels', 'real_peak']
 
-# %% ../../nbs/launch/13_measurements.ipynb #7f0f24e7
+# %% ../../nbs/launch/13_measurements.ipynb #44aa45e4
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -28,9 +28,9 @@ from ..objectives._objective import StepState
 from ..objectives._sft import Supervised
 from ..planner._fake_model import tensors_of
 from ..planner._memory_tracker import MemoryTracker
-from ..scoring._log_probs import PLAIN, KernelConfig, LogProbModel
+from ..scoring._kernels import PLAIN, KernelConfig, Target, best_kernels
+from ..scoring._log_probs import LogProbModel
 from ..scoring._memory_settings import MemorySettings, free_memory
-from ..scoring._probe import best_kernels
 from ..training._setup import Setup, WeightSource, load_policy
 from ..training._step import TrainStep
 
@@ -61,22 +61,22 @@ def _gradient(model: Model, dtype: torch.dtype, kernels: KernelConfig, memory: M
             tuned(batch, memory=memory).log_probs.sum().backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
-# %% ../../nbs/launch/13_measurements.ipynb #767f1adc
+# %% ../../nbs/launch/13_measurements.ipynb #42bee064
 def gradient_error(spec: ModelSpec, hardware: Hardware) -> float:
     "How far the tuned gradient is from the plain one, as a share of its size."
     model, dtype = _loaded(spec, hardware), spec.dtype
     plain = _gradient(model, dtype, PLAIN, MemorySettings(1, 0))
     fits = [MemorySettings(512, 1), MemorySettings(512, 2, False, 128, 2, offload_embeddings=True)]
-    tuned = [_gradient(model, dtype, best_kernels(hardware, dtype), memory) for memory in fits]
+    tuned = [_gradient(model, dtype, best_kernels(Target(hardware, dtype)), memory) for memory in fits]
     return float((torch.stack(tuned) - plain).norm(dim=1).max() / plain.norm())
 
-# %% ../../nbs/launch/13_measurements.ipynb #06c1f6bc
+# %% ../../nbs/launch/13_measurements.ipynb #b7d3a288
 def error_against_cpu(spec: ModelSpec, hardware: Hardware) -> float:
     "How far the tuned gradient on this machine's device is from that reference, as a share of its size."
     model, wide = _loaded(spec, hardware), _loaded(replace(spec, precision="fp32"), Hardware())
     wide.load_state_dict({name: p for name, p in model.named_parameters() if p.requires_grad}, strict=False)
     plain = _gradient(wide, torch.float32, PLAIN, MemorySettings(1, 0))
-    tuned = _gradient(model, spec.dtype, best_kernels(hardware, spec.dtype), MemorySettings(512, 1))
+    tuned = _gradient(model, spec.dtype, best_kernels(Target(hardware, spec.dtype)), MemorySettings(512, 1))
     return float((tuned.cpu() - plain).norm() / plain.norm())
 
 # %% ../../nbs/launch/13_measurements.ipynb #f4d25c68

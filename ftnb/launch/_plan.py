@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_plan']
 
-# %% ../../nbs/launch/10_plan.ipynb #2607825c
+# %% ../../nbs/launch/10_plan.ipynb #56c26a3d
 import json
 import math
 from collections import Counter
@@ -35,6 +35,7 @@ from ..objectives._registry import OBJECTIVES
 from ..planner._choose import cautions, planned, verdict
 from ..planner._costs import hours, sizes, work_of
 from ..planner._memory import Memory, capacity
+from ..planner._search import Choice
 from ..planner._speed import Work
 from ..planner._worst_case import WorstCaseBatch, assumed_worst_case, worst_case
 
@@ -99,6 +100,16 @@ def _time_fields(hours: tuple[float, float] | None, tokens: int, steps: int | No
         fields |= {"hours": hours, "launches": tuple(math.ceil(each / 11) for each in hours)}
     return fields
 
+# %% ../../nbs/launch/10_plan.ipynb #763bbf41
+def _fit_section(choice: Choice) -> dict[str, Any]:
+    section = asdict(choice.fit)
+    section["graphs"] = bool(section.pop("graph_tokens"))
+    return section | {
+        "compile": choice.setup.compile,
+        "devices": choice.setup.devices,
+        "strategy": choice.setup.strategy,
+    }
+
 # %% ../../nbs/launch/10_plan.ipynb #50ac5594
 def _machine(hardware: Hardware) -> str:
     counts = Counter(gpu.name for gpu in hardware.gpus)
@@ -138,7 +149,7 @@ def _check(config: Config, hardware: Hardware, notes: list[str]) -> None:
     if config.fit.devices != "auto" and 0 < len(hardware.gpus) < config.fit.devices:
         notes.append(f"fit.devices={config.fit.devices} is more GPUs than this machine has: it takes several like it.")
 
-# %% ../../nbs/launch/10_plan.ipynb #423a4575
+# %% ../../nbs/launch/10_plan.ipynb #16a222e7
 def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     "The plan of `config` on this machine, or on the one that `gpu` names."
     asked = config
@@ -164,7 +175,7 @@ def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
         trainable_parameters=choice.trained_parameters,
         quant=setup.model.quant,
         precision=setup.model.precision,
-        fit=asdict(choice.fit) | {"devices": setup.devices, "strategy": setup.strategy},
+        fit=_fit_section(choice),
         layers=len(decoder_layers(shapes)),
         capacity_gib=capacity(hardware, setup.devices) / GIB,
         time_basis=basis,

@@ -98,16 +98,20 @@ def _exports(plan: Plan) -> str:
     reasons = [f". NOT {' or '.join(plan.export_refusals)}: {why}" for why in plan.export_refusals.values()]
     return possible + "".join(reasons[:1])
 
-# %% ../../nbs/launch/11_plan_view.ipynb #184b4a58
+# %% ../../nbs/launch/11_plan_view.ipynb #4eb6d95f
 def _rows(plan: Plan) -> dict[str, str]:
     fit = plan.fit
+    extras = MemorySettings(
+        **{key: fit[key] for key in fit.keys() - {"devices", "strategy", "graphs", "compile"}}
+    ).extras()
+    extras += ["CUDA graphs"] if fit.get("graphs") else []
     spread = {"ddp": "a copy on each", "fsdp": "sharded"}[fit["strategy"]]
     weights = "unquantised" if plan.quant == "none" else f"weights in {plan.quant}"
     rows = {
         "Model": f"{plan.parameters:,} parameters, {plan.trainable_parameters:,} trained",
         "Numbers": f"{weights}, computed in {plan.precision}",
         "Fit": f"{fit['micro_tokens']:,} tokens at a time, {fit['recompute']} of {plan.layers} layers recomputed",
-        "Also": ", ".join(MemorySettings(**{key: fit[key] for key in fit.keys() - {"devices", "strategy"}}).extras()),
+        "Also": ", ".join(extras),
         "Devices": (fit["devices"] > 1 or fit["strategy"] == "fsdp")
         and f"{fit['devices']}, {spread} ({fit['strategy']})",
         "Length": plan.steps and f"{plan.steps:,} step{'s' * (plan.steps > 1)}, {plan.tokens:,} tokens",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verify_machine']
 
-# %% ../../nbs/launch/14_selftest.ipynb #560c9256
+# %% ../../nbs/launch/14_selftest.ipynb #02d71777
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +29,8 @@ from ..models._spec import ModelSpec, model_spec
 from ..models._tiny import save_tiny, tiny_model
 from ..planner._memory import Estimator
 from ..planner._worst_case import WorstCaseBatch
+from ..scoring._kernels import Target, best_kernels
 from ..scoring._memory_settings import MemorySettings, free_memory
-from ..scoring._probe import best_kernels
 from ..training._setup import Setup
 
 # %% ../../nbs/launch/14_selftest.ipynb #7e5bccb6
@@ -51,9 +51,9 @@ def _mixture(hardware: Hardware, folder: Path) -> _Result:
     error = error_against_cpu(model_spec(settings, "lora", LoraSettings()), hardware)
     return error <= 5e-2, f"differs from fp32 on the CPU by {error:.1e} (limit 5e-02)"
 
-# %% ../../nbs/launch/14_selftest.ipynb #9e3adae0
+# %% ../../nbs/launch/14_selftest.ipynb #34be870e
 def _attention(spec: ModelSpec, hardware: Hardware) -> _Result:
-    kernels = attention_kernels(spec, hardware, best_kernels(hardware, spec.dtype))
+    kernels = attention_kernels(spec, hardware, best_kernels(Target(hardware, spec.dtype)))
     return "math" not in kernels, ", ".join(kernels) or "ftnb's own, in tiles"
 
 # %% ../../nbs/launch/14_selftest.ipynb #6ce1256a

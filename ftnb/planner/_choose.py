@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generous_bound', 'planned', 'length_limit', 'verdict', 'cautions', 'choose']
 
-# %% ../../nbs/planner/07_choose.ipynb #b2c82a89
+# %% ../../nbs/planner/07_choose.ipynb #2300f23f
 import logging
 import warnings
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from ..models.families._known import decoder_layers
 from ._advice import advice, longest_that_fits
 from ._costs import host_ram
 from ._memory import Memory, capacity, kept_estimator, with_pictures
-from ._search import Choice, PlanRequest, budgets, candidates, roomiest, search, spare
+from ._search import Choice, PlanRequest, budgets, candidates, roomiest, search, spare, with_graphs
 from ._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import MemorySettings
 from ..training._setup import Setup
@@ -60,7 +60,7 @@ def generous_bound(lora: LoraSettings | None, shapes: PreTrainedModel, tokens: i
     weights = (8 if lora and not dora else 32) * int(shapes.num_parameters()) + 32 * widths * rank
     return weights + 16 * tokens * (widths * (1 + dora) + heads * longest)
 
-# %% ../../nbs/planner/07_choose.ipynb #33bde75c
+# %% ../../nbs/planner/07_choose.ipynb #a9cbf59d
 def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> tuple[Setup, MemorySettings] | None:
     shapes, best = meta_model(request.model), candidates(request, hardware)[0]
     fit = roomiest(request.fit, budgets(request.fit, bool(hardware.gpus), worst)[0][0], len(decoder_layers(shapes)))
@@ -71,7 +71,7 @@ def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) ->
         > capacity(hardware, best.devices) / 2
     ):
         return None
-    return best, fit
+    return best, with_graphs(request, best, fit, hardware, worst, lambda fit: True)
 
 # %% ../../nbs/planner/07_choose.ipynb #6e2cca81
 @contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Memory', 'capacity', 'host_bytes', 'with_pictures', 'Estimator', 'kept_estimator']
 
-# %% ../../nbs/planner/04_memory.ipynb #ac3e09a8
+# %% ../../nbs/planner/04_memory.ipynb #69e7d5e1
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,13 +22,14 @@ from ._fake_model import FakeModel, tensors_of
 from ._trace import Tracer
 from ._worst_case import WorstCaseBatch
 from ..scoring._memory_settings import CACHED_PER_TRAINED, MemorySettings
+from ..scoring._padding import padded_tokens
 from ..training._optimizer import make_optimizer
 from ..training._setup import Setup
 
 # %% ../../nbs/planner/04_memory.ipynb #2619d320
 _CONTEXT, _COMMUNICATION, _STAYING, _PASSING = 0.6 * GIB, 0.5 * GIB, 0.01, 0.05
 
-# %% ../../nbs/planner/04_memory.ipynb #1941fff9
+# %% ../../nbs/planner/04_memory.ipynb #dc31b061
 @dataclass(frozen=True)
 class Memory:
     "One device's bytes at its peak."
@@ -38,6 +39,7 @@ class Memory:
     devices: int = 1
     offloaded: int = 0  # bytes in host memory
     host_room: int = 0  # for those
+    graphs: int = 0  # what CUDA graphs hold beyond the tensors of a step without them
 
     @property
     def peak(self) -> int:
@@ -51,7 +53,7 @@ class Memory:
 
     @property
     def margin(self) -> int:
-        return int(_CONTEXT + _COMMUNICATION * (self.devices > 1) + self.gaps)
+        return int(_CONTEXT + _COMMUNICATION * (self.devices > 1) + self.gaps + self.graphs)
 
     @property
     def needed(self) -> int:
@@ -130,7 +132,26 @@ def with_pictures(activations: int, spec: ModelSpec, tokens: int) -> int:
         embeddings + (max(activations, 2 * working) + kept if spec.train_vision else max(activations, working + kept))
     )
 
-# %% ../../nbs/planner/04_memory.ipynb #c44192eb
+# %% ../../nbs/planner/04_memory.ipynb #a3967eea
+def _reference_bytes(setup: Setup, hardware: Hardware, trained: int) -> int:
+    if not setup.needs_reference:
+        return 0
+    if setup.model.lora and not setup.sharded:
+        return 2 * trained
+    return 0 if hardware.gpus else trained
+
+# %% ../../nbs/planner/04_memory.ipynb #70909ae3
+_GRAPHS = 0.4 * GIB
+
+# %% ../../nbs/planner/04_memory.ipynb #72bbf4a6
+def _graph_bytes(parts: Mapping[str, int], trained: int, worst: WorstCaseBatch, fit: MemorySettings) -> int:
+    tokens = sum(worst.rows(fit.micro_tokens))
+    padded = padded_tokens(min(tokens, fit.graph_tokens))
+    pool = max(parts["activations"] * padded // tokens + parts["loss"], trained)
+    replaced = parts["activations"] + parts["loss"] if tokens <= fit.graph_tokens else 0
+    return int(_GRAPHS + trained - parts["gradients"] + (1 + _PASSING) * pool - replaced)
+
+# %% ../../nbs/planner/04_memory.ipynb #b50364f8
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -139,6 +160,7 @@ class Estimator:
 
     def tracer(self, setup: Setup, hardware: Hardware) -> Tracer:
         spec, gpu = setup.model, bool(hardware.gpus)
+        kernels = setup.kernels(hardware)
         key = (
             spec.quant,
             spec.dtype,
@@ -146,12 +168,12 @@ class Estimator:
             repr(spec.lora),
             bool(spec.picture_tokens),
             spec.has_new_tokens,
-            setup.tuned,
+            kernels,
             gpu,
             setup.sharded and not spec.lora,
         )
         if key not in self._tracers:
-            self._tracers[key] = Tracer(FakeModel(spec, gpu, setup.sharded), setup.tuned, gpu)
+            self._tracers[key] = Tracer(FakeModel(spec, gpu, setup.sharded), kernels)
         return self._tracers[key]
 
     def weights(self, setup: Setup, hardware: Hardware) -> int:
@@ -166,14 +188,15 @@ class Estimator:
         "The peak with `fit`. Without one, only what is held between steps, which needs no trace."
         tracer, worst = self.tracer(setup, hardware), worst.shared_by(setup.devices)
         trained = 4 * tracer.fake.trained_parameters
+        copies = trained // 2 if tracer.kernels.has("adapter_copies") else 0
         step: Mapping[str, int]
         step, offloaded = tracer.peak(worst, fit, setup.sharded) if fit else ({"gradients": trained}, 0)
         if fit and worst.sampled:
             sampling = {"activations": _cache_bytes(setup.model, len(tracer.fake.layers), worst, fit)}
             step = max(step, sampling, key=lambda sizes: sum(sizes.values()))
         parts = {
-            "weights": self.weights(setup, hardware) + trained * (setup.needs_reference and not hardware.gpus),
-            "adapters": trained if setup.model.lora else 0,
+            "weights": self.weights(setup, hardware) + _reference_bytes(setup, hardware, trained),
+            "adapters": trained + copies if setup.model.lora else 0,
             "gradients": step.get("gradients", 0),
             "optimiser": int(trained / 4 * _state_per_weight(setup.optimizer)),
             "activations": with_pictures(step.get("activations", 0), setup.model, sum(worst.rows(fit.micro_tokens)))
@@ -190,8 +213,9 @@ class Estimator:
         while_loading = parts["weights"] + parts["adapters"]  # when the table is still on the card
         parts["weights"] -= min(tables, sum(parts.values()) - while_loading)
         room = hardware.ram - host_bytes(setup, trained // 4, self.weights(setup, hardware))
+        graphs = _graph_bytes(parts, trained, worst, fit) if fit and fit.graph_tokens else 0
         host_room = max(room // min(setup.devices, len(hardware.gpus)), 0)
-        return Memory(parts, capacity(hardware, setup.devices), setup.devices, offloaded + tables, host_room)
+        return Memory(parts, capacity(hardware, setup.devices), setup.devices, offloaded + tables, host_room, graphs)
 
 # %% ../../nbs/planner/04_memory.ipynb #b1ace08c
 _KEPT: dict[str, Estimator] = {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['one_pass', 'Tracer']
 
-# %% ../../nbs/planner/03_trace.ipynb #ce22048b
+# %% ../../nbs/planner/03_trace.ipynb #8e191552
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -22,12 +22,14 @@ from transformers.integrations import moe
 
 from ..data._groups import IGNORE, Example
 from ..kernels import _experts, _head, _tiles
-from ..kernels._layers import patch_forward
+from ..kernels._patching import patch_forward
 from ..kernels._tiles import tile_rows
 from ._fake_model import FakeModel, tensors_of
 from ._memory_tracker import MemoryTracker
+from ._scratch import scratch_bytes
 from ._worst_case import WorstCaseBatch
-from ..scoring._log_probs import PLAIN, KernelConfig, LogProbModel
+from ..scoring._kernels import KernelConfig
+from ..scoring._log_probs import LogProbModel, head_rows
 from ..scoring._memory_settings import MemorySettings
 
 # %% ../../nbs/planner/03_trace.ipynb #b0fdd3f9
@@ -40,7 +42,7 @@ class _Span:
     cached: int = 0  # of `left`: autocast's copies of trained weights, which go when the forward pass ends
     given: int = 0  # the size of its layer's input
 
-# %% ../../nbs/planner/03_trace.ipynb #25de4bba
+# %% ../../nbs/planner/03_trace.ipynb #8ac408b0
 class _Recorder(MemoryTracker):
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__(existing)
@@ -69,7 +71,14 @@ class _Recorder(MemoryTracker):
             product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
             self.add([product])
             return product
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten._efficient_attention_backward.default:  # its fake kernel misreads its arguments
+            result = *(tensor.new_empty(tensor.shape) for tensor in args[1:4]), None
+            self.add(result[:3])
+        else:
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+        if scratch := scratch_bytes(func, args):
+            self.add([torch.empty(scratch, dtype=torch.uint8)])
+        return result
 
 # %% ../../nbs/planner/03_trace.ipynb #28b79a2b
 @dataclass
@@ -132,7 +141,7 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
     scores = model(batch, weights, memory=memory)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #b86635f9
+# %% ../../nbs/planner/03_trace.ipynb #a14f65a2
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
@@ -141,6 +150,7 @@ def _record(
     recompute: bool,
     tile_tokens: int,
     accumulating: bool,
+    chunk: int,
 ) -> dict[tuple[str, int], _Span]:
     with (
         closing(LogProbModel(fake.model, fake.dtype, kernels)) as tuned_model,  # its layers are tried on real numbers
@@ -167,9 +177,8 @@ def _record(
                 parameter.register_post_accumulate_grad_hook(lambda p: recorder.add([p.grad], "gradients"))
             )
         with recorder:
-            one_pass(
-                tuned_model, lengths, trained_share, MemorySettings(1, len(fake.layers) * recompute, False, tile_tokens)
-            )
+            memory = MemorySettings(4 * chunk, len(fake.layers) * recompute, False, tile_tokens)
+            one_pass(tuned_model, lengths, trained_share, memory)
             recorder.begin("end", 0)
     return recorder.spans
 
@@ -197,27 +206,34 @@ def _replay(
         live.update(span.left)
     return peak, sum(moved)
 
-# %% ../../nbs/planner/03_trace.ipynb #fce10dfa
-def _kernel_choices(fake: FakeModel, tuned: bool, gpu: bool) -> list[KernelConfig]:
-    if not tuned:
-        return [PLAIN]
-    flat = fake.model._can_set_attn_implementation() and not fake.unusual_layers
-    return list(dict.fromkeys([KernelConfig(flat=flat, gpu=gpu), KernelConfig(flat=False, gpu=gpu)]))
+# %% ../../nbs/planner/03_trace.ipynb #64c33a3e
+def _kernel_choices(fake: FakeModel, best: KernelConfig) -> list[KernelConfig]:
+    suited = best.suiting(fake.model)
+    padded = suited.without("flat_rows")
+    if suited != padded and fake.model._can_set_attn_implementation() and not fake.unusual_layers:
+        return [suited, padded]
+    return [padded]
 
-# %% ../../nbs/planner/03_trace.ipynb #72c51f24
+# %% ../../nbs/planner/03_trace.ipynb #5d3076e8
 class Tracer:
     "Works out what a step of `fake` holds beside its weights and optimiser state."
 
-    def __init__(self, fake: FakeModel, tuned: bool, gpu: bool) -> None:
-        self.fake, self._kernel_choices = fake, _kernel_choices(fake, tuned, gpu)
+    def __init__(self, fake: FakeModel, best: KernelConfig) -> None:
+        self.fake = fake
+        self._kernel_choices = _kernel_choices(fake, best)
         self._traces: dict[object, dict[tuple[str, int], _Span]] = {}
+
+    @property
+    def kernels(self) -> KernelConfig:
+        "Those that the model is expected to get."
+        return self._kernel_choices[0]
 
     def peak(self, demand: WorstCaseBatch, fit: MemorySettings, sharded: bool = False) -> tuple[Counter[str], int]:
         "The bytes of `gradients`, `activations` and `loss` when their sum is largest, and those offloaded."
         # A sharded layer's gradient is scattered as soon as it is made, so there too none pile up.
         accumulating = sharded or (len(demand.step) > 1 and sum(demand.step) > fit.micro_tokens)
         try:
-            return self._peak(self._kernel_choices[0], demand, fit, accumulating)
+            return self._peak(self.kernels, demand, fit, accumulating)
         except Exception:
             if len(self._kernel_choices) == 1 or self._traces:
                 raise
@@ -227,10 +243,12 @@ class Tracer:
     def _peak(
         self, kernels: KernelConfig, demand: WorstCaseBatch, fit: MemorySettings, accumulating: bool
     ) -> tuple[Counter[str], int]:
-        rows = demand.rows(fit.micro_tokens, padded=not kernels.flat)
+        rows = demand.rows(fit.micro_tokens, padded=not kernels.has("flat_rows"))
+
+        chunk = head_rows(kernels, fit, is_trained=False)
 
         def spans(layer: int) -> dict[tuple[str, int], _Span]:
-            key = rows, demand.trained_share, layer < fit.recompute, fit.tile_tokens, accumulating
+            key = rows, demand.trained_share, layer < fit.recompute, fit.tile_tokens, accumulating, chunk
             if key not in self._traces:
                 self._traces[key] = _record(self.fake, kernels, *key)
             return self._traces[key]

@@ -18,7 +18,7 @@ from ..objectives._objective import Workload
 from ..scoring._micro_batches import COPY_SHARE
 from ..training._schedule import StepSchedule
 
-# %% ../../nbs/planner/02_worst_case.ipynb #adb295cf
+# %% ../../nbs/planner/02_worst_case.ipynb #d4dac89c
 @dataclass(frozen=True)
 class WorstCaseBatch:
     "The lengths that decide a run's memory."
@@ -29,6 +29,8 @@ class WorstCaseBatch:
     trained_share: float = 1.0  # the most of any sequence
     group: int = 0  # the micro-batch that holds any one group as a tree
     sampled: bool = False  # whether the sequences are first generated
+    light_step: int | None = None  # a quarter of the steps have no more tokens than this; None if all are alike
+    steps: int | None = None  # in the run, if that is known
 
     def shared_by(self, devices: int) -> Self:
         "What the busiest of `devices` meets."
@@ -67,11 +69,12 @@ def sequence_lengths(groups: Groups, chosen: Iterable[int], workload: Workload) 
     lengths = [int(n) for at in chosen for n in groups.lengths[groups.starts[at] :][: groups.counts[at]]]
     return [n + workload.sampled_tokens for n in lengths] * workload.sequences if workload.sampled_tokens else lengths
 
-# %% ../../nbs/planner/02_worst_case.ipynb #e33b402c
+# %% ../../nbs/planner/02_worst_case.ipynb #ce303799
 def worst_case(groups: Groups, schedule: StepSchedule, workload: Workload) -> WorstCaseBatch:
     size, sampled = schedule.train.batch_size, workload.sampled_tokens
     if schedule.total * min(size, len(groups)) > 100_000:
         steps = [np.argsort(np.maximum.reduceat(groups.lengths, groups.starts))[-size:].tolist()]
+        steps += [schedule[number] for number in range(1, min(schedule.total, 100) + 1)]
     else:
         steps = [schedule[number] for number in range(1, schedule.total + 1)]
     taken, shortest = (
@@ -84,4 +87,5 @@ def worst_case(groups: Groups, schedule: StepSchedule, workload: Workload) -> Wo
         tuple(sorted(max(taken, key=sum), reverse=True)),
         math.ceil(trees.max(initial=0) * (1 + COPY_SHARE)),
     )
-    return WorstCaseBatch(heaviest, max(map(max, taken)), shortest, share, tree, bool(sampled))
+    light = int(np.quantile([sum(lengths) for lengths in taken], 0.25))
+    return WorstCaseBatch(heaviest, max(map(max, taken)), shortest, share, tree, bool(sampled), light, schedule.total)

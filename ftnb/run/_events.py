@@ -34,7 +34,7 @@ class Event:
         metrics = fields.pop("metrics", {})
         return {"event": self.kind, **fields, **metrics}
 
-# %% ../../nbs/run/00_events.ipynb #4c3869c7
+# %% ../../nbs/run/00_events.ipynb #d55eaf1d
 @dataclass(frozen=True, kw_only=True)
 class StartEvent(Event):
     kind = "start"
@@ -56,11 +56,13 @@ class StartEvent(Event):
     tile_tokens: int = 0
     offload_activations: int = 0
     offload_embeddings: bool = False
+    graph_tokens: int = 0
+    kernels: list[str] = field(default_factory=list)
     devices: int
     strategy: str | None
     output: str
 
-# %% ../../nbs/run/00_events.ipynb #bf96e336
+# %% ../../nbs/run/00_events.ipynb #025bc438
 @dataclass(frozen=True, kw_only=True)
 class StepEvent(Event):
     kind = "step"
@@ -72,6 +74,7 @@ class StepEvent(Event):
     tokens: int
     trained_tokens: int
     computed_tokens: int
+    replayed: bool = False  # from CUDA graphs
     seconds: float
 
 # %% ../../nbs/run/00_events.ipynb #90ab4ccd

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-# %% ../../nbs/scoring/00_memory_settings.ipynb #1f8b44fa
+# %% ../../nbs/scoring/00_memory_settings.ipynb #58733a73
 @dataclass(frozen=True)
 class MemorySettings:
     "The `fit` settings of one device, with no `auto` left."
@@ -24,6 +24,7 @@ class MemorySettings:
     tile_tokens: int = 0  # that go through an MLP or a norm at once; 0 for all
     offload_activations: int = 0  # how many of the recomputed layers keep their inputs on the host
     offload_embeddings: bool = False
+    graph_tokens: int = 0  # the largest micro-batch that is replayed as a CUDA graph
 
     def __str__(self) -> str:
         parts = [f"{self.micro_tokens:,} tokens at a time", f"{self.recompute} layers recomputed"]
@@ -35,6 +36,7 @@ class MemorySettings:
             f"MLPs in tiles of {self.tile_tokens:,}": self.tile_tokens,
             f"{self.offload_activations} layers' inputs on the host": self.offload_activations,
             "embeddings on the host": self.offload_embeddings,
+            f"CUDA graphs up to {self.graph_tokens:,} tokens": self.graph_tokens,
         }
         return [text for text, is_on in parts.items() if is_on]
 
@@ -53,7 +55,7 @@ class Savings(NamedTuple):
     offload_activations: int = 0
     offload_embeddings: bool = False
 
-# %% ../../nbs/scoring/00_memory_settings.ipynb #3c6b4900
+# %% ../../nbs/scoring/00_memory_settings.ipynb #3da5afff
 def tighter_settings(memory: MemorySettings, lengths: list[int], most: Savings) -> MemorySettings | None:
     "The next thing to try after sequences of these `lengths` didn't fit. None if there is nothing left."
     longest, in_use, stride = max(lengths), min(memory.micro_tokens, sum(lengths)), max(most.recompute // 4, 1)

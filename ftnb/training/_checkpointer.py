@@ -5,9 +5,14 @@
 # %% auto #0
 __all__ = ['checkpoint_bytes', 'Checkpointer']
 
-# %% ../../nbs/training/06_checkpointer.ipynb #a60a0565
+# %% ../../nbs/training/06_checkpointer.ipynb #26fd6928
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from peft import PeftModel
 from torch import Tensor
@@ -16,11 +21,12 @@ from .._errors import Notify
 from ..config._running import RunSettings
 from ..data.chat._formatter import ChatFormatter
 from ..distributed._fsdp import trained_weights
+from ..hardware._machine import spare_ram
 from ..models._load import Model, save_model
 from ..run._checkpoints import checkpoint_path, save_checkpoint, verified
 from ..run._folder import BEST, RunFolder
 from ..run._results import keep_best, publish_result, step_of
-from ._state import Progress, join_save, save_state
+from ._state import Progress, join_save, state_writer
 from ._step import TrainStep
 
 # %% ../../nbs/training/06_checkpointer.ipynb #f7cd34ac
@@ -28,39 +34,81 @@ def checkpoint_bytes(optimizer: str, trained_parameters: int) -> int:
     "About how large one checkpoint is."
     return trained_parameters * (6 if optimizer.endswith("8bit") else 12)
 
-# %% ../../nbs/training/06_checkpointer.ipynb #a965ce7b
+# %% ../../nbs/training/06_checkpointer.ipynb #c7817632
+def _host_copy(model: Model) -> dict[str, Tensor]:
+    "What `save_model` needs of `model`. Tied weights stay one tensor."
+    tensors: dict[str, Any] = model.state_dict(keep_vars=True) if not isinstance(model, PeftModel) else {}
+    named = model.named_parameters(remove_duplicate=False)
+    tensors |= {name: weight for name, weight in named if weight.requires_grad}
+    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in set(tensors.values())}
+    return {name: copies[tensor] for name, tensor in tensors.items()}
+
+# %% ../../nbs/training/06_checkpointer.ipynb #e5914aae
 class Checkpointer:
-    "Saves one run's model and state in its folder."
+    "Saves one run's model and state in its folder. Every rank makes each call, and the main rank writes."
 
     def __init__(
         self, folder: RunFolder, run: RunSettings, model: Model, train_step: TrainStep, formatter: ChatFormatter
     ) -> None:
         self._folder, self._run, self._model = folder, run, model
         self._train_step, self._policy, self._formatter = train_step, train_step.policy, formatter
+        self._thread = ThreadPoolExecutor(1, "ftnb-checkpoint")
+        self._writing: list[Future[object]] = []
 
     def save(self, progress: Progress) -> None:
-        "Adds a checkpoint. Every rank calls this, and the main rank writes."
-        train_step, run = self._train_step, self._run
+        "Begins a checkpoint. It is whole once `is_idle`."
         weights = trained_weights(self._model) if self._policy.sharded else None
-
-        def write(draft: Path) -> None:
-            save_state(draft, train_step, progress)  # first, as the other ranks are lending theirs
-            self._write_model(draft, weights)
-
         if self._policy.context.is_main:
-            is_only_copy = not (self._folder.path / BEST).exists()
-            best = progress.best_step if run.keep_best or is_only_copy else None
-            save_checkpoint(self._folder, progress.step, write, keep=run.keep, best=best)
+            is_copied = self._can_copy()
+            weights = _host_copy(self._model) if is_copied else weights
+            write_state = state_writer(self._train_step, progress, is_copied)
+            self._start(partial(self._write_checkpoint, replace(progress), write_state, weights), is_copied)
         elif self._policy.sharded:
-            join_save(train_step)
+            join_save(self._train_step)
         self._policy.context.gather(None, untimed=True)
 
     def save_best(self, progress: Progress) -> None:
-        "Keeps the present weights, which have the best held-out score so far. Every rank calls this too."
-        weights, loss = trained_weights(self._model) if self._policy.sharded else None, progress.best_loss
-        assert loss is not None
-        write = partial(self._write_model, weights=weights)
-        self._policy.context.on_main(lambda: keep_best(self._folder, write, progress.step, loss))
+        "Begins to keep the present weights, which have the best held-out score so far."
+        gathered = trained_weights(self._model) if self._policy.sharded else None
+
+        def start() -> None:
+            assert progress.best_loss is not None
+            is_copied = self._can_copy()
+            write = partial(self._write_model, weights=_host_copy(self._model) if is_copied else gathered)
+            self._start(partial(keep_best, self._folder, write, progress.step, progress.best_loss), is_copied)
+
+        self._policy.context.on_main(start)
+
+    def is_idle(self, wait: bool = False) -> bool:
+        "Whether all that was begun is on disk. What went wrong in writing it is raised here."
+        while self._writing and (wait or self._writing[0].done()):
+            futures.wait(self._writing[:1])  # if this is interrupted, it is still being written
+            self._writing.pop(0).result()
+        return not self._writing
+
+    def _can_copy(self) -> bool:
+        if self._policy.sharded or self._policy.model.device.type != "cuda":
+            return False
+        trained = sum(weight.numel() for weight in self._policy.trained.values())
+        return 4 * checkpoint_bytes("adamw", trained) < spare_ram()
+
+    def _start(self, write: Callable[[], object], is_copied: bool) -> None:
+        if is_copied:
+            self._writing.append(self._thread.submit(write))
+        else:
+            self.is_idle(wait=True)
+            write()
+
+    def _write_checkpoint(
+        self, progress: Progress, write_state: Callable[[Path], None], weights: dict[str, Tensor] | None
+    ) -> None:
+        def write(draft: Path) -> None:
+            write_state(draft)  # first, as the other ranks are lending theirs
+            self._write_model(draft, weights)
+
+        is_only_copy = not (self._folder.path / BEST).exists()
+        best = progress.best_step if self._run.keep_best or is_only_copy else None
+        save_checkpoint(self._folder, progress.step, write, keep=self._run.keep, best=best)
 
     def _write_model(self, draft: Path, weights: dict[str, Tensor] | None) -> None:
         save_model(self._model, draft, self._formatter.stop_ids, weights)

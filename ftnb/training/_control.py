@@ -23,7 +23,7 @@ def evaluation_interval(run: RunSettings, steps: int) -> int | str:
 # %% ../../nbs/training/07_control.ipynb #4b134e4c
 _MOST_BAD_STEPS = 3
 
-# %% ../../nbs/training/07_control.ipynb #0a145fdd
+# %% ../../nbs/training/07_control.ipynb #ec53299c
 class TrainControl:
     "One launch of a run of `steps`, from `progress` on."
 
@@ -65,7 +65,6 @@ class TrainControl:
 
     def report(self, event: StepEvent | EvalEvent | CheckpointEvent) -> None:
         self.seconds[event.kind] = max(self.seconds.get(event.kind, 0), event.seconds)
-        self.saved = event.step if isinstance(event, CheckpointEvent) else self.saved
         self.emit(event)
 
     def notify(self, text: str) -> None:

@@ -34,12 +34,13 @@ class Overflow(Exception):
         super().__init__(step, scaled)
         self.step, self.scaled = step, scaled
 
-# %% ../../nbs/training/08_loop.ipynb #d3859d23
+# %% ../../nbs/training/08_loop.ipynb #3d834302
 class Saver(Protocol):
     def save(self, progress: Progress) -> None: ...
     def save_best(self, progress: Progress) -> None: ...
+    def is_idle(self, wait: bool = False) -> bool: ...
 
-# %% ../../nbs/training/08_loop.ipynb #e2337c63
+# %% ../../nbs/training/08_loop.ipynb #342fd029
 @dataclass
 class TrainLoop:
     "The steps of one launch."
@@ -50,18 +51,26 @@ class TrainLoop:
     train: Groups
     held_out: Groups
     saver: Saver
+    _saving: CheckpointEvent | None = None  # begun, and not yet reported
 
     def run(self) -> None:
-        "Trains until the run is done or pauses."
+        "Trains until the run is done or pauses. However it ends, a checkpoint that was begun is finished first."
         control, rates = self.control, learning_rates(self.schedule.train, self.schedule.total)
-        if control.progress.step == 0:
-            self._evaluate()
-        while not (control.done or control.pause_reason):
-            self._step(rates(control.progress.step + 1))
-            if control.evaluation_due():
+        try:
+            if control.progress.step == 0:
                 self._evaluate()
-            if control.save_due():
-                self._save()
+            while not (control.done or control.pause_reason):
+                self._step(rates(control.progress.step + 1))
+                self._report_saved()
+                if control.evaluation_due():
+                    self._evaluate()
+                if control.save_due():
+                    self._save()
+        finally:
+            self._report_saved(wait=True)
+
+    def _groups(self, step: int) -> list[Group]:
+        return [self.train[at] for at in self.schedule[step]] if step <= self.schedule.total else []
 
     @property
     def _state(self) -> StepState:
@@ -70,8 +79,8 @@ class TrainLoop:
 
     def _step(self, rate: float) -> None:
         control, number, began = self.control, self.control.progress.step + 1, time.perf_counter()
-        groups = [self.train[at] for at in self.schedule[number]]
-        outcome = self._guarded(lambda: self.train_step(groups, self._state, rate))
+        groups = self._groups(number)
+        outcome = self._guarded(lambda: self.train_step(groups, self._state, rate, lambda: self._groups(number + 1)))
         control.progress.step = number
         control.report(
             StepEvent(
@@ -83,6 +92,7 @@ class TrainLoop:
                 tokens=outcome.tokens,
                 trained_tokens=outcome.trained_tokens,
                 computed_tokens=outcome.computed_tokens,
+                replayed=outcome.replayed,
                 seconds=time.perf_counter() - began,
             )
         )
@@ -118,11 +128,22 @@ class TrainLoop:
             raise
 
     def _save(self) -> None:
+        self._report_saved(wait=True)
         began, progress = time.perf_counter(), self.control.progress
         if not self._sound():
             raise self._diverged()
         self.saver.save(progress)
-        self.control.report(CheckpointEvent(progress.step, time.perf_counter() - began))
+        self.control.saved = progress.step
+        self._saving = CheckpointEvent(progress.step, time.perf_counter() - began)
+        self._report_saved()
+
+    def _report_saved(self, wait: bool = False) -> None:
+        "A checkpoint's event comes only when it is whole, since the backup copies it then."
+        event, self._saving = self._saving, None
+        if not self.saver.is_idle(wait):
+            self._saving = event
+        elif event:
+            self.control.report(event)
 
     def _sound(self) -> bool:
         policy, last_good = self.train_step.policy, self.control.progress.step - self.control.progress.bad_steps

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ShardOutOfMemory', 'ModelPolicy']
 
-# %% ../../nbs/training/02_policy.ipynb #3233e3d7
+# %% ../../nbs/training/02_policy.ipynb #8f8cef27
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -24,10 +24,12 @@ from ..data._groups import Example, Group, trie_size
 from ..distributed._context import SINGLE_PROCESS, DistributedContext
 from ..distributed._ddp import deal
 from ..distributed._failure import FatalRankError
-from ..distributed._fsdp import local, placed_like
 from ..hardware._machine import GIB, spare_ram
 from ..inference._sample import Sampling, sample_answers
+from ..kernels._compile import COMPILE_FAILURES
+from ..kernels._tree import sent_to
 from ..objectives._objective import Objective, SequenceScores
+from ..scoring._graphs import Graphs
 from ..scoring._inputs import MicroBatch, trained_tokens
 from ..scoring._log_probs import LogProbModel, Scores
 from ftnb.scoring._memory_settings import (
@@ -39,6 +41,8 @@ from ftnb.scoring._memory_settings import (
     is_out_of_memory,
     tighter_settings,
 )
+from ..scoring._probe import left_out
+from ._reference import Reference
 
 # %% ../../nbs/training/02_policy.ipynb #7b0961fb
 class ShardOutOfMemory(FatalRankError):
@@ -55,9 +59,9 @@ class ShardOutOfMemory(FatalRankError):
             fit,
         )
 
-# %% ../../nbs/training/02_policy.ipynb #cbb4042b
+# %% ../../nbs/training/02_policy.ipynb #6e98bb5a
 def _savings(model: LogProbModel, memory: MemorySettings, tokens: int, ranks: int) -> Savings:
-    most = Savings(len(model.layers), TILE_TOKENS * model.kernels.tiles)
+    most = Savings(len(model.layers), TILE_TOKENS * model.kernels.has("tiles"))
     if model.device.type != "cuda":
         return most
     table = next(model.model.get_input_embeddings().parameters())  # asked for its `weight`, peft's wrapper makes a copy
@@ -71,12 +75,15 @@ _T = TypeVar("_T")
 _Place = tuple[int, int]  # of a group, and of a sequence in it
 _Found = dict[_Place, SequenceScores]
 
-# %% ../../nbs/training/02_policy.ipynb #8a659f71
-def _on_host(found: _Found, groups: Sequence[Group]) -> list[list[SequenceScores]]:
-    "The scores of each group. A sequence that was skipped has zeros."
+# %% ../../nbs/training/02_policy.ipynb #3e633943
+def _on_host(found: _Found, groups: Sequence[Group], device: torch.device) -> list[list[SequenceScores]]:
+    "The scores of each group, once all that is queued on `device` is done. A sequence that was skipped has zeros."
+    columns = [torch.cat(column).to("cpu", non_blocking=True) for column in zip(*found.values(), strict=True)]
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
     counts = [len(scores.log_probs) for scores in found.values()]
-    columns = (torch.cat(column).cpu().split(counts) for column in zip(*found.values(), strict=True))
-    moved = dict(zip(found, map(SequenceScores, *columns), strict=True)) if found else {}
+    by_sequence = zip(*(column.split(counts) for column in columns), strict=True)
+    moved = {place: SequenceScores(*scores) for place, scores in zip(found, by_sequence, strict=True)}
     return [
         [
             moved.get((at, n)) or SequenceScores(*torch.zeros(2, trained_tokens([one])))
@@ -84,6 +91,10 @@ def _on_host(found: _Found, groups: Sequence[Group]) -> list[list[SequenceScores
         ]
         for at, group in enumerate(groups)
     ]
+
+# %% ../../nbs/training/02_policy.ipynb #5c1987f2
+def _content(sequences: Sequence[Example]) -> tuple[bytes, ...]:
+    return tuple(np.stack([one.ids, one.labels]).astype(np.int64).tobytes() for one in sequences)
 
 # %% ../../nbs/training/02_policy.ipynb #ea6ec22b
 def _lengths(groups: Sequence[Group]) -> list[int]:
@@ -98,7 +109,7 @@ def _metrics(
         for pair in zip(groups, scores, strict=True)
     ]
 
-# %% ../../nbs/training/02_policy.ipynb #20dfffc6
+# %% ../../nbs/training/02_policy.ipynb #b6c57560
 class ModelPolicy:
     "`model` as objectives use it. `reference` holds its trained weights from before the first step."
 
@@ -116,25 +127,58 @@ class ModelPolicy:
             model.offload_embeddings()
         self.sharded = isinstance(model, FSDPModule)
         self.trained = {name: weight for name, weight in model.model.named_parameters() if weight.requires_grad}
-        whole, self._computed = reference or {}, 0
-        self._reference = {name: local(placed_like(self.trained[name], whole[name])).cpu() for name in whole}
+        self.replayed = False  # whether all of this rank's last `accumulate` came from graphs
+        self._reference = Reference(self.trained, reference or {}, on_host=self.sharded)
+        self._graphs = Graphs(model, lambda reason: left_out("graphs", reason, notify))
+        self._laid_out: dict[tuple[bytes, ...], MicroBatch] = {}
+        self._is_compiled = model.kernels.has("compiled")
+        self._computed = 0
 
     def accumulate(
-        self, objective: Objective, groups: Sequence[Group], scale: float, seed: Sequence[int]
+        self,
+        objective: Objective,
+        groups: Sequence[Group],
+        scale: float,
+        seed: Sequence[int],
+        meanwhile: Callable[[int], None] = lambda tokens: None,
     ) -> tuple[list[dict[str, float]], int]:
-        "Sets this rank's gradients to those of `scale` times its loss. Gives each group's metrics, and a token count."
+        """Sets this rank's gradients to those of `scale` times its loss. Gives each group's metrics, and a token count.
 
-        def attempt(own: Sequence[Group], memory: MemorySettings) -> list[dict[str, float]]:
+        `meanwhile` is given that count once every rank has queued its passes. What it queues is waited for with them.
+        """
+
+        def attempt(own: Sequence[Group], memory: MemorySettings) -> _Found:
             # Seeded afresh, a step that is done again draws the same dropout, and there is no generator to save.
             torch.manual_seed(int(np.random.SeedSequence([*seed, self.context.rank]).generate_state(1)[0]))
             self._set_training(objective.has_dropout)
             self._computed = 0
-            return _metrics(objective, own, self._backpropagate(objective, own, memory, scale, per_label))
+            return self._backpropagate(objective, own, memory, scale, per_label)
 
         scale *= self.context.size if self.sharded else 1  # FSDP divides the gradients' sum by that
         per_label = scale / sum(trained_tokens(group.sequences) for group in groups)
         self.zero_grad()
-        return self._dealt("training", groups, attempt), sum(self.context.gather(self._computed))
+        places = self._deal(groups)
+        own = [groups[at] for at in places[self.context.rank]]
+        found = self._retrying("training", own, attempt)
+        computed = sum(self.context.gather(self._computed))
+        meanwhile(computed)
+        return self._gathered(places, _metrics(objective, own, _on_host(found, own, self.model.device))), computed
+
+    def look_ahead(self, groups: Sequence[Group]) -> None:
+        "Lays out the micro-batches that `groups` are likely to make. Any that isn't met is dropped at the next call."
+        self._laid_out = {}
+        memory = self.memory["training"]
+        own = [groups[at] for at in self._deal(groups)[self.context.rank]]
+        for places in self._micro_batches(own, self._bundles(own, memory), memory):
+            sequences = [own[at].sequences[n] for at, n in places]
+            self._laid_out[_content(sequences)] = self.model.batch(sequences, memory.share_prefix)
+
+    def make_room(self) -> None:
+        "Lets go of any CUDA graphs if the card is nearly full, before other work needs their memory."
+        if self.memory["training"].graph_tokens:
+            free, total = torch.cuda.mem_get_info()
+            if free < total / 4:
+                self._graphs.release()
 
     def measure(self, objective: Objective, groups: Sequence[Group]) -> list[dict[str, float]]:
         "Each group's metrics, without gradients."
@@ -147,7 +191,7 @@ class ModelPolicy:
         def listed(own: Sequence[Group], memory: MemorySettings) -> list[list[list[float]]]:
             return [[each.log_probs.tolist() for each in scores] for scores in self._score(own, memory, temperature)]
 
-        with self.as_reference() if reference else nullcontext():
+        with self._reference.swapped_in() if reference else nullcontext():
             return self._dealt("scoring", groups, listed)
 
     def sample(self, prompts: Sequence[Group], sampling: Sampling, seed: Sequence[int]) -> list[list[list[int]]]:
@@ -178,24 +222,9 @@ class ModelPolicy:
     def once(self, work: Callable[[], _T]) -> _T:
         return self.context.on_main(work)
 
-    @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        "For the block, the model has the weights that it started with."
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
     def zero_grad(self) -> None:
         for weight in self.trained.values():
             weight.grad = None
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for name, other in self._reference.items():
-            self._reference[name] = (weight := local(self.trained[name])).to("cpu", copy=True)
-            weight.copy_(other)
 
     def _token_weights(
         self, objective: Objective, groups: Sequence[Group], memory: MemorySettings
@@ -218,39 +247,52 @@ class ModelPolicy:
     @torch.enable_grad()
     def _backpropagate(
         self, objective: Objective, groups: Sequence[Group], memory: MemorySettings, scale: float, per_label: float
-    ) -> list[list[SequenceScores]]:
-        def backward(loss: Tensor, batch: MicroBatch, output: Scores, own: _Found) -> None:
-            balancing = 0 if output.aux_loss is None else output.aux_loss * per_label * len(batch.targets)
-            (loss + balancing).backward()
+    ) -> _Found:
+        def backpropagate(places: list[_Place], known: Tensor | None) -> None:
+            batch, output, own = self._forward(groups, places, memory, objective.temperature, known)
+            if known is None:
+                scores = {at: [own[place] for place in self._places(groups, at)] for at, n in places if not n}
+                loss = scale * torch.stack([objective.loss(groups[at], scores[at])["loss"] for at in scores]).sum()
+            else:
+                loss = (output.log_probs * known).sum()
+            if output.aux_loss is not None:
+                loss = loss + output.aux_loss * per_label * len(batch.targets)
+            loss.backward()  # type: ignore[no-untyped-call]
             found.update({place: SequenceScores(one.log_probs.detach(), one.correct) for place, one in own.items()})
             self._computed += batch.inputs["input_ids"].numel()
+            replays.append(self._graphs.replayed)
 
-        (weights, whole), found = self._token_weights(objective, groups, memory), _Found()
+        weights, whole = self._token_weights(objective, groups, memory)
+        found = _Found()
+        replays: list[bool] = []
         with self._lockstep(self._idle_pass):
             for places in self._micro_batches(groups, [[place] for place in weights], memory):
-                given = (torch.cat([weights[place] for place in places]) * scale).to(
-                    self.model.device, non_blocking=True
-                )
-                batch, output, own = self._forward(groups, places, memory, objective.temperature, given)
-                backward((output.log_probs * given).sum(), batch, output, own)
+                known = torch.cat([weights[place] for place in places]) * scale
+                backpropagate(places, sent_to(known, self.model.device))
             for places in self._micro_batches(groups, [self._places(groups, at) for at in whole], memory):
-                batch, output, own = self._forward(groups, places, memory, objective.temperature)
-                scores = {at: [own[place] for place in self._places(groups, at)] for at, n in places if not n}
-                losses = [objective.loss(groups[at], each)["loss"] for at, each in scores.items()]
-                backward(scale * torch.stack(losses).sum(), batch, output, own)
-        return _on_host(found, groups)
+                backpropagate(places, None)
+        self.replayed = bool(replays) and all(replays)
+        return found
 
     @torch.no_grad()
     def _score(self, groups: Sequence[Group], memory: MemorySettings, temperature: float) -> list[list[SequenceScores]]:
         self._set_training(False)
-        bundles, found = list[list[_Place]](), _Found()
-        for at, group in enumerate(groups):  # cut as in training, so that the model and its reference round alike
-            places = self._places(groups, at)
-            bundles += [places] if self.model.fits(group.sequences, memory) else [[place] for place in places]
+        found = _Found()
         with self._lockstep(self._idle_pass):
-            for places in self._micro_batches(groups, bundles, memory):
+            for places in self._micro_batches(groups, self._bundles(groups, memory), memory):
                 found |= self._forward(groups, places, memory, temperature)[2]
-        return _on_host(found, groups)
+        return _on_host(found, groups, self.model.device)
+
+    def _bundles(self, groups: Sequence[Group], memory: MemorySettings) -> list[list[_Place]]:
+        "Each group whole if it fits, as in training, so that the model and its reference round alike."
+        bundles = []
+        for at, group in enumerate(groups):
+            places = self._places(groups, at)
+            if self.model.fits(group.sequences, memory):
+                bundles.append(places)
+            else:
+                bundles += [[place] for place in places]
+        return bundles
 
     def _places(self, groups: Sequence[Group], at: int) -> list[_Place]:
         return [(at, n) for n in range(len(groups[at].sequences))]
@@ -270,8 +312,10 @@ class ModelPolicy:
         weights: Tensor | None = None,
     ) -> tuple[MicroBatch, Scores, _Found]:
         self._announce()
-        batch = self.model.batch([groups[at].sequences[n] for at, n in places], memory.share_prefix)
-        output: Scores = self.model(batch, weights, temperature, memory)
+        sequences = [groups[at].sequences[n] for at, n in places]
+        batch = self._laid_out.get(_content(sequences)) if self._laid_out else None
+        batch = batch or self.model.batch(sequences, memory.share_prefix)
+        output = self._graphs(batch, weights, temperature, memory)
         columns = output.log_probs.split(batch.counts), (output.likeliest == batch.targets).split(batch.counts)
         return batch, output, dict(zip(places, map(SequenceScores, *columns), strict=True))
 
@@ -305,26 +349,52 @@ class ModelPolicy:
         sizes: Callable[[Sequence[Group]], list[int]] = _lengths,
     ) -> list[_T]:
         "What `attempt` gives for each of `groups`, on whichever rank it is dealt to."
+        places = self._deal(groups)
+        own = [groups[at] for at in places[self.context.rank]]
+        return self._gathered(places, self._retrying(work, own, attempt, sizes))
+
+    def _deal(self, groups: Sequence[Group]) -> list[list[int]]:
         ranks = self.context.size
-        places = deal([trie_size(group.sequences) if ranks > 1 else 0 for group in groups], ranks)
-        own, results, refusal = [groups[at] for at in places[self.context.rank]], None, None
-        while results is None and refusal is None:
+        return deal([trie_size(group.sequences) if ranks > 1 else 0 for group in groups], ranks)
+
+    def _gathered(self, places: list[list[int]], results: list[_T]) -> list[_T]:
+        by_place = dict(zip(chain(*places), chain(*self.context.gather(results)), strict=True))
+        return [by_place[at] for at in range(len(by_place))]
+
+    def _retrying(
+        self,
+        work: str,
+        own: Sequence[Group],
+        attempt: Callable[[Sequence[Group], MemorySettings], _T],
+        sizes: Callable[[Sequence[Group]], list[int]] = _lengths,
+    ) -> _T:
+        "What `attempt` gives at the roomiest settings that fit. If none does on some rank, every rank raises."
+        results: list[_T] = []
+        refusal = None
+        while not results and refusal is None:
             try:
-                results = attempt(own, self.memory[work])
+                results.append(attempt(own, self.memory[work]))
             except Exception as error:
                 if not (is_out_of_memory(error) and own):
                     raise
-            if results is None:  # only here, outside the handler, has the traceback let go of the activations
+            if not results:  # only here, outside the handler, has the traceback let go of the activations
                 refusal = self._tighten(work, own, sizes(own))
-        every, refusals = zip(*self.context.gather((results, refusal)), strict=True)
-        if refusal := next(filter(None, refusals), None):
+        if self._is_compiled and COMPILE_FAILURES:
+            self._is_compiled = False
+            left_out("compiled", COMPILE_FAILURES[0], self._notify)
+        if refusal := next(filter(None, self.context.gather(refusal)), None):
             raise InputError(refusal)
-        by_place = dict(zip(chain(*places), chain(*every), strict=True))
-        return [by_place[at] for at in range(len(groups))]
+        return results[0]
 
     def _tighten(self, work: str, groups: Sequence[Group], sizes: list[int]) -> str | None:
         "Takes the next settings to try, or says why there are none."
         failed, training = self.memory[work], work == "training"
+        if self._graphs.release() or failed.graph_tokens:
+            self.memory = {name: replace(memory, graph_tokens=0) for name, memory in self.memory.items()}
+            self.zero_grad()
+            free_memory()
+            self._notify("Out of memory. Trying again without CUDA graphs; what is learned stays the same.")
+            return None
         most = _savings(self.model, failed, max(sizes), self.context.size)
         tighter = tighter_settings(
             failed, sizes, most if training else most._replace(recompute=0, offload_activations=0)

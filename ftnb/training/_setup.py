@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Setup', 'WeightSource', 'load_policy']
 
-# %% ../../nbs/training/05_setup.ipynb #51ffcfc3
+# %% ../../nbs/training/05_setup.ipynb #0c13c867
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,12 +27,13 @@ from ..models._adapters import adapter_tokens, load_adapter
 from ..models._load import Model, load_model
 from ..models._spec import ModelSpec
 from ..models._vision import give_sight
-from ..scoring._log_probs import PLAIN, LogProbModel
+from ..scoring._kernels import PLAIN, KernelConfig, Target, best_kernels
+from ..scoring._log_probs import LogProbModel
 from ..scoring._memory_settings import MemorySettings, free_memory
-from ..scoring._probe import best_kernels, choose_kernels
+from ..scoring._probe import choose_kernels
 from ._policy import ModelPolicy
 
-# %% ../../nbs/training/05_setup.ipynb #befdec3a
+# %% ../../nbs/training/05_setup.ipynb #06998367
 @dataclass(frozen=True)
 class Setup:
     "How a model is held and trained, with nothing left to choose."
@@ -44,10 +45,17 @@ class Setup:
     strategy: Literal["ddp", "fsdp"] = "ddp"
     cpu_offload: bool = False
     needs_reference: bool = False
+    compile: bool = False
 
     @property
     def sharded(self) -> bool:
         return self.strategy == "fsdp"
+
+    def kernels(self, hardware: Hardware, graphs: bool = False) -> KernelConfig:
+        "Those to hope for, before the probe."
+        if not self.tuned:
+            return PLAIN
+        return best_kernels(Target(hardware, self.model.dtype, self.compile, graphs, self.sharded))
 
 # %% ../../nbs/training/05_setup.ipynb #0ef289f0
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ def _load(
         load_adapter(model, saved)
     return model, own, reference
 
-# %% ../../nbs/training/05_setup.ipynb #506051a1
+# %% ../../nbs/training/05_setup.ipynb #ce254a8b
 def load_policy(
     setup: Setup,
     source: WeightSource,
@@ -115,16 +123,15 @@ def load_policy(
         model, own, reference = _load(setup, source, device, context)
         if source.pictures:
             give_sight(model, setup.model, source.pictures, device, remembers=True)
+        kernels = setup.kernels(hardware, graphs=bool(memory.graph_tokens))
         with first_layers(model, device) if sharded else nullcontext():
-            kernels = (
-                choose_kernels(model, dtype, best_kernels(hardware, dtype), sample.ids, notify)
-                if setup.tuned
-                else PLAIN
-            )
+            if setup.tuned:
+                kernels = choose_kernels(model, dtype, kernels, sample.ids, notify)
         tuned = LogProbModel(model, dtype, kernels)
+        fit = memory if kernels.has("graphs") else replace(memory, graph_tokens=0)
         if sharded:
             shard(tuned, own, setup.cpu_offload, not setup.model.lora, context, device)
-        policy = ModelPolicy(tuned, memory, notify, context, reference)
+        policy = ModelPolicy(tuned, fit, notify, context, reference)
         free_memory()  # the gaps that loading left
         return model, policy
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Outcome', 'measure', 'TrainStep']
 
-# %% ../../nbs/training/03_step.ipynb #3c1d5ad4
+# %% ../../nbs/training/03_step.ipynb #500a7479
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -24,7 +24,7 @@ from ..scoring._inputs import trained_tokens
 from ._optimizer import LossScale, make_optimizer
 from ._policy import ModelPolicy
 
-# %% ../../nbs/training/03_step.ipynb #04f8be4b
+# %% ../../nbs/training/03_step.ipynb #1e7bc6c9
 @dataclass(frozen=True)
 class Outcome:
     "What a pass over some groups measured."
@@ -34,6 +34,7 @@ class Outcome:
     trained_tokens: int
     computed_tokens: int = 0
     grad_norm: float = 0.0
+    replayed: bool = False  # from CUDA graphs
     events: Sequence[Event] = field(default=(), repr=False)
     sources: dict[str, float] = field(default_factory=dict)  # the loss of each in a mix
 
@@ -58,14 +59,15 @@ def _by_source(objective: Objective, groups: Sequence[Group], shares: list[dict[
         sizes[group.source] += objective.size(group)
     return {name: loss * sum(sizes.values()) / sizes[name] for name, loss in losses.items() if name}
 
-# %% ../../nbs/training/03_step.ipynb #404f14e0
+# %% ../../nbs/training/03_step.ipynb #c130d827
 def measure(policy: ModelPolicy, objective: Objective, groups: Sequence[Group], state: StepState) -> Outcome:
     "The objective's metrics on `groups`, by the same path as training."
+    policy.make_room()
     batch = objective.prepare(groups, policy, replace(state, evaluating=True))
     shares = policy.measure(objective, batch.groups) if batch.has_loss else []
     return replace(_outcome(batch, shares), sources=_by_source(objective, groups, shares))
 
-# %% ../../nbs/training/03_step.ipynb #225a7656
+# %% ../../nbs/training/03_step.ipynb #781b94a6
 class TrainStep:
     "A model with its objective and its optimiser."
 
@@ -74,13 +76,16 @@ class TrainStep:
         self.optimizer = make_optimizer(policy.model, train)
         self.loss_scale = LossScale() if policy.model.dtype == torch.float16 else None
 
-    def __call__(self, groups: Sequence[Group], state: StepState, rate: float) -> Outcome:
-        "Learns from `groups`. If the outcome isn't finite, the weights are left as they were."
-        batch, scale_before = (
-            self.objective.prepare(groups, self.policy, state),
-            self.loss_scale and replace(self.loss_scale),
-        )
-        while not (outcome := self._gradients(batch, state)).finite:
+    def __call__(
+        self, groups: Sequence[Group], state: StepState, rate: float, coming: Callable[[], Sequence[Group]] = list
+    ) -> Outcome:
+        """Learns from `groups`. If the outcome isn't finite, the weights are left as they were.
+
+        `coming` gives the next step's groups, which are laid out while a GPU works on these.
+        """
+        batch = self.objective.prepare(groups, self.policy, state)
+        scale_before = self.loss_scale and replace(self.loss_scale)
+        while not (outcome := self._gradients(batch, state, coming)).finite:
             # A lower scale helps only where the forward pass was sound.
             if not (self.loss_scale and math.isfinite(outcome.metrics["loss"]) and self.loss_scale.lower()):
                 self.loss_scale = scale_before
@@ -92,7 +97,7 @@ class TrainStep:
 
     def rehearse(self, groups: Sequence[Group], state: StepState) -> None:
         "Does a step's work, and learns nothing."
-        self._gradients(self.objective.prepare(groups, self.policy, state), state)
+        self._gradients(self.objective.prepare(groups, self.policy, state), state, list)
         self.policy.zero_grad()
 
     @property
@@ -102,16 +107,30 @@ class TrainStep:
     def _grads(self) -> list[Tensor]:
         return [local(weight.grad) for weight in self.policy.trained.values() if weight.grad is not None]
 
-    def _gradients(self, batch: PreparedBatch, state: StepState) -> Outcome:
-        policy, weights = self.policy, list(self.policy.trained.values())
-        shares, computed = policy.accumulate(self.objective, batch.groups, self._scale, [state.seed, state.done + 1])
-        for weight in weights if not computed else ():  # the gradient is zero, but momentum still moves them
-            weight.grad = torch.zeros_like(weight)
-        if not policy.sharded:
-            sum_gradients(weights, policy.context)
-        norms = policy.context.gather(float(torch.nn.utils.get_total_norm(self._grads(), foreach=True)))
+    def _gradients(self, batch: PreparedBatch, state: StepState, coming: Callable[[], Sequence[Group]]) -> Outcome:
+        policy = self.policy
+        queued: list[Tensor] = []
+
+        def meanwhile(computed: int) -> None:
+            queued.append(self._summed_norm(computed).to("cpu", non_blocking=True))
+            if policy.model.device.type == "cuda":
+                policy.look_ahead(coming())
+
+        seed = [state.seed, state.done + 1]
+        shares, computed = policy.accumulate(self.objective, batch.groups, self._scale, seed, meanwhile)
+        norms = policy.context.gather(float(queued[0]))
         norm = (math.hypot(*norms) if policy.sharded else norms[0]) / self._scale
-        return replace(_outcome(batch, shares), computed_tokens=computed, grad_norm=norm)
+        return replace(_outcome(batch, shares), computed_tokens=computed, grad_norm=norm, replayed=policy.replayed)
+
+    def _summed_norm(self, computed: int) -> Tensor:
+        "Adds up the ranks' gradients, and gives the norm of those that this rank holds."
+        weights = list(self.policy.trained.values())
+        if not computed:  # the gradient is zero, but momentum still moves the weights
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+        if not self.policy.sharded:
+            sum_gradients(weights, self.policy.context)
+        return torch.nn.utils.get_total_norm(self._grads(), foreach=True)
 
     def _update(self, norm: float, rate: float) -> None:
         clipping = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0

@@ -17,9 +17,12 @@ import ftnb
 from ftnb.models._tiny import save_tiny
 
 KILLED_AFTER_A_CHECKPOINT = """
-import os, signal, ftnb
+import os, signal, time, ftnb
 
 def kill(event):
+    if (event["event"], event.get("step")) == ("step", 11):
+        while not os.path.exists("run/checkpoints/step-10"):  # a thread is writing it
+            time.sleep(0.05)
     if (event["event"], event.get("step")) == ("step", 12):
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -57,7 +60,7 @@ def test_qlora_is_killed_resumed_evaluated_and_exported(settings, cli, mock, ass
     precision = "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
     starts = [[start[key] for key in ("step", "quant", "precision", "path")] for start in run.metrics("start")]
     assert starts == [[0, "4bit", precision, "tuned"], [10, "4bit", precision, "tuned"]]
-    assert used_the_card(run)
+    assert used_the_card(run) and run.metrics()[-1]["replayed"]
     # A real card's kernels add in no fixed order.
     assert_same_run(run, ftnb.train(file, run={"output": "unbroken", "report_time": 0}), 0 if mock else 1e-2)
 

@@ -8,7 +8,8 @@ from stock import adapted, examples_of, our_step
 
 import ftnb
 from ftnb.models._tiny import save_tiny, tiny_model
-from ftnb.scoring._log_probs import KernelConfig, LogProbModel
+from ftnb.scoring._kernels import KernelConfig
+from ftnb.scoring._log_probs import LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings, free_memory
 
 ROWS = [{"prompt": f"{n}?", "response": f"{n} and " * (90 + n)} for n in range(18)]

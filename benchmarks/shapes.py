@@ -1,0 +1,29 @@
+"""Published models' shapes, as configs. Those that aren't listed here are read from ../shared/shapes."""
+
+from transformers import AutoConfig, PreTrainedConfig
+from workloads import SHARED
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
+LISTED = {
+    "qwen3-0.6b": (QWEN3, (1024, 3072, 28, 16, 8)),
+    "qwen3-4b": (QWEN3, (2560, 9728, 36, 32, 8)),
+    "llama-3.1-8b": ({"model_type": "llama", "vocab_size": 128256}, (4096, 14336, 32, 32, 8)),
+    "mistral-small-2409": (
+        {"model_type": "mistral", "vocab_size": 32768, "sliding_window": None},
+        (6144, 16384, 56, 48, 8),
+    ),
+    "1b": ({"model_type": "mistral", "vocab_size": 32768, "sliding_window": None}, (2048, 8192, 16, 32, 8)),
+    "tiny": (QWEN3 | {"vocab_size": 49152, "head_dim": 16}, (64, 128, 2, 4, 2)),
+}
+
+
+def shape_of(name: str) -> PreTrainedConfig:
+    """The text model's config. NAME@6 has only its first six layers."""
+    name, _, layers = name.partition("@")
+    changes = {"num_hidden_layers": int(layers)} if layers else {}
+    if name not in LISTED:
+        return AutoConfig.from_pretrained(SHARED / "shapes" / name, **changes).get_text_config()
+    settings, sizes = LISTED[name]
+    sizes = dict(zip(SIZES, sizes, strict=True)) | changes
+    return AutoConfig.for_model(**settings, **sizes, max_position_embeddings=131072)
