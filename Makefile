@@ -10,7 +10,9 @@ CUDA := .venv-cuda/bin
 CUDA_TORCH ?= torch==2.14.1
 ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_available() else "tests/cuda/mock_t4/run")') $(CUDA)/python
 
-.PHONY: check test test-cuda gpu-check test-platforms test-install demo bench tutorials docs lint export
+HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null)
+
+.PHONY: check test test-cuda gpu-check test-platforms test-install demo bench race counts tutorials docs lint export
 
 CHANGED_NOTEBOOKS = $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb' | xargs -r -n 1 basename | paste -sd '|')
 QUICK_TESTS := tests/test_config.py tests/test_run_folder.py tests/test_collators.py
@@ -50,11 +52,17 @@ test-install: $(READY)
 demo: $(READY)
 	$(BIN)/ftnb demo
 
+# A GPU gets the race of full-size models. Without one, a small model races on the CPU.
 bench: $(READY)
-	$(BIN)/python benchmarks/speed.py $(FILES)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/counts.py $(FILES)
+	$(if $(and $(HAS_GPU),$(if $(FILES),,yes)),$(MAKE) race,$(BIN)/python benchmarks/speed.py $(FILES))
 	$(if $(FILES),,$(BIN)/python benchmarks/trees.py)
 	$(if $(FILES),,$(BIN)/python benchmarks/pictures.py)
+
+race: .venv-cuda/.installed .venv-unsloth/.installed
+	$(CUDA)/python benchmarks/race.py --unsloth $(CURDIR)/.venv-unsloth/bin/python $(HEATS)
+
+counts: .venv-cuda/.installed
+	MOCK_T4_DRY=1 MOCK_T4_GIB=80 $(ON_A_CARD) benchmarks/counts.py $(CASES)
 
 tutorials: $(READY)
 	$(BIN)/python scripts/run_tutorials.py nbs/tutorials/0[0-4]_*.ipynb
@@ -94,6 +102,12 @@ $(READY): settings.ini constraints.txt
 	$(PYTHON) -m venv .venv-cuda
 	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
 	$(CUDA)/pip install --quiet --constraint .venv-cuda/constraints.txt $(CUDA_TORCH) pytest pytest-xdist hypothesis --editable .
+	touch $@
+
+# Unsloth needs an older transformers than ftnb does.
+.venv-unsloth/.installed:
+	$(PYTHON) -m venv .venv-unsloth
+	.venv-unsloth/bin/pip install --quiet unsloth==2026.10.9 unsloth_zoo==2026.10.9 trl==1.15.0 transformers==5.17.0
 	touch $@
 
 .venv-platforms/.installed: settings.ini

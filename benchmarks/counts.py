@@ -1,116 +1,124 @@
-"""What carries over from a CPU to a GPU: FLOPs, peak tensor bytes and operator calls in one step.
+"""What a steady step of a full-size model asks of the host and of the card's memory. These need no timing, or GPU.
 
-python benchmarks/counts.py [FILE ...]
+MOCK_T4_DRY=1 tests/cuda/mock_t4/run .venv-cuda/bin/python benchmarks/counts.py [MODEL[:WORK] ...]
 
-ftnb is counted with the kernels that it would use on a GPU. TRL is credited with skipping unlabelled positions in its
-loss, as it does on CUDA. Matrix products are counted but not carried out, since no count depends on their values.
+Each model is trained by QLoRA in fp16 on one step of 8 real rows, three times over. The second step's kernels and bytes
+are counted, as they are captured. Then the third's operator calls from Python are. A compiled function is one kernel,
+and so is an operator on a list of tensors. Bytes are those read and written outside products and attention.
 """
 
 import argparse
-import gc
+import io
+import subprocess
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
-from contenders import Contender, Course, train, warm_up_rows
-from workloads import MODEL, WORKLOADS, rows_of
+from full_size import save_weightless
+from shapes import shape_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from workloads import rows_for
 
-from ftnb.planner._memory_tracker import MemoryTracker
-from ftnb.scoring._kernels import KernelConfig
-from ftnb.training import _setup
+import ftnb
 
-aten = torch.ops.aten
-ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
-ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+CASES = ["qwen3-4b"]
+PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm", "gemm_4bit", "gemv_4bit")
+LOOK_UPS = ("embedding", "index", "index_select", "gather")  # these read only what they write
 
 
-class Counter(MemoryTracker):
+def on_card(tree) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
+
+
+def size(tensors: list[torch.Tensor]) -> int:
+    """A broadcast tensor is only as large as its memory."""
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+
+class Counter(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__(
-            thing
-            for thing in gc.get_objects()
-            if type(thing) in (torch.Tensor, torch.nn.Parameter) and not thing.is_meta
-        )
-        self.flops = self.calls = self.positions = 0
-        self.resting = self.live  # weights, the adapter and its optimiser state
+        super().__init__()
+        self.calls = self.kernels = self.bytes = self.waits = 0
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls += not func.is_view
-        kind, kwargs = func.overloadpacket, kwargs or {}
-        if kind is aten.embedding:
-            self.positions = max(self.positions, args[1].numel())
-        if kind in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
-            left, right = args[-2:]
-            self.flops += 2 * left.numel() * right.shape[-1]
-            if kind is aten.addmm_ or "out" in kwargs:
-                return kwargs["out"].zero_() if "out" in kwargs else args[0]
-            result = left.new_zeros(*left.shape[:-1], right.shape[-1])
-        elif kind in (ATTENTION, ATTENTION_BACKWARD):
-            backward = kind is ATTENTION_BACKWARD
-            query, key, value = args[backward : backward + 3]
-            causal = args[7] if backward else len(args) > 4 and args[4]
-            # Two products forward and five back; a causal kernel skips half of each.
-            self.flops += (10 if backward else 4) * query.numel() * key.shape[2] / (2 if causal else 1)
-            like = (query, key, value) if backward else (query, query[..., 0].float())
-            result = tuple(torch.zeros_like(tensor) for tensor in like)
-        else:
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        self.add(result if isinstance(result, tuple) else [result])
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        name, read, written = operator.overloadpacket.__name__, on_card((args, kwargs)), on_card(result)
+        if operator.is_view or name == "_unsafe_view":
+            return result
+        self.calls += 1
+        if "empty" in name or not (read or written):
+            return result
+        self.kernels += 1
+        if name in LOOK_UPS:
+            self.bytes += 2 * size(written)
+        elif name not in PRODUCTS and "attention" not in name:
+            self.bytes += size(read) + size(written)
         return result
 
 
 class Counted(BaseException):
-    """Ends training after the counted step."""
+    """Ends training after the counted steps."""
 
 
-def count(contender: Contender, rows: list[dict], gpu: bool = True) -> Counter:
-    counters = []
+def count(model: str, rows: list[dict], fit: dict) -> tuple[Counter, Counter, dict]:
+    counters, start = [], {}
 
-    def after_step(_loss: float) -> None:
+    def listen(event: dict) -> None:
+        if event["event"] == "start":
+            start.update(event)
+        if event["event"] == "notice" and "more slowly" in event["text"]:
+            print(event["text"], file=sys.__stderr__)
+        if event["event"] != "step":
+            return
         if counters:
-            counters[0].__exit__(None, None, None)
+            counters[-1].__exit__(None, None, None)
+        if len(counters) == 2:
             raise Counted
-        gc.collect()
         counters.append(Counter().__enter__())
 
     try:
-        with (
-            patch("trl.trainer.utils._use_triton", lambda device: True),
-            patch.object(_setup, "best_kernels", lambda *_: KernelConfig(gpu=gpu)),
-        ):
-            train(contender, Course(MODEL, warm_up_rows(rows) + rows, len(rows), "none", "fp32"), after_step)
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            ftnb.train(
+                model={"name": model, "quant": "4bit", "precision": "fp16"},
+                data={"path": rows * 3, "shuffle": False, "eval_size": 0, "max_length": 4096},
+                train={"batch_size": len(rows), "epochs": 1},
+                fit={"devices": 1} | fit,
+                run={"output": f"{model}-run", "report_time": 0},
+                listeners=[listen],
+            )
     except Counted:
-        return counters[0]
-    raise RuntimeError(f"{contender} took no step")
+        return *counters, start
+    raise RuntimeError("training ended before its third step")
 
 
-def compare(rows: list[dict]) -> None:
-    roomy = Contender("ftnb", 4096, recompute=False)
-    defaults, ours = count(Contender("TRL"), rows), count(roomy, rows)
-    flops = f"TRL's defaults {defaults.flops / 1e12:.2f}, ftnb {ours.flops / 1e12:.2f}"
-    print(f"  TFLOP: {flops}: {defaults.flops / ours.flops:.1f}× fewer")
-    longest = max(len(row["input_ids"]) for row in rows)
-    size = next((size for size in (8, 4, 2) if size * longest <= 4096), 1)
-    for recompute in (False, True):
-        theirs = count(Contender("TRL", size, padding_free=size > 1, recompute=recompute), rows)
-        same = count(Contender("ftnb", theirs.positions, recompute=recompute, fit={"share_prefix": False}), rows)
-        peaks = ", ".join(
-            f"{name} {each.peak / 2**20:,.0f} ({each.resting / 2**20:,.0f} at rest) at {each.positions:,} tokens"
-            for name, each in (("TRL", theirs), ("ftnb", same))
-        )
-        print(f"  peak MiB, recomputing {'all' if recompute else 'nothing'}: {peaks}: {same.peak / theirs.peak:.0%}")
-    peer, on_cpu = count(Contender("transformers + peft", size, recompute=False), rows), count(roomy, rows, gpu=False)
-    alone = count(Contender("transformers + peft", 1, recompute=False), rows)
-    print(f"  TFLOP: transformers + peft, unpadded, {alone.flops / 1e12:.2f}: {alone.flops / ours.flops:.2f}× ftnb's")
-    calls = f"ftnb {ours.calls:,} ({on_cpu.calls:,} with its CPU kernels)"
-    print(f"  operator calls: transformers + peft at micro-batch {size} {peer.calls:,}, {calls}", flush=True)
+def report(case: str, fit: dict) -> None:
+    name, _, work = case.partition(":")
+    with tempfile.TemporaryDirectory() as folder:
+        shape_of(name).save_pretrained(Path(folder, "shape"))
+        model = save_weightless(Path(folder, "shape"), f"{folder}/model")
+        captured, steady, start = count(model, rows_for(work or "gsm8k", 8), fit)
+    print(
+        f"{case}: {steady.calls:,} operator calls, {captured.kernels:,} kernels, {captured.bytes / 1e9:.1f} GB "
+        f"({start['micro_tokens']:,} tokens at a time, {start['recompute']} layers recomputed, "
+        f"{'with' if start.get('graph_tokens') else 'no'} graphs)",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=WORKLOADS)
-    if torch.cuda.is_available():
-        parser.error('it counts on a CPU: set CUDA_VISIBLE_DEVICES=""')
-    for path in parser.parse_args().files:
-        print(path.name, flush=True)
-        compare(rows_of(path, 8))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--fit", action="append", metavar="KEY=VALUE", help="in place of graphs=true")
+    options = parser.parse_args()
+    settings = options.fit or ["graphs=true"]
+    if not torch.cuda.is_available():
+        parser.error("it counts on a GPU, or on the mock T4.")
+    if len(options.cases) == 1:
+        report(options.cases[0], dict(setting.split("=") for setting in settings))
+    else:  # an allocator each
+        arguments = [f"--fit={setting}" for setting in settings]
+        ends = [subprocess.run([sys.executable, __file__, case, *arguments]) for case in options.cases]
+        sys.exit(any(end.returncode for end in ends))

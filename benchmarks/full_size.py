@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 import torch
+from shapes import LISTED, shape_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import MistralConfig
 
 import ftnb
 from ftnb.config._learning import LoraSettings, ModelSettings
@@ -38,8 +38,6 @@ from ftnb.planner._worst_case import assumed_worst_case
 CASES = ["llama-3.1-8b:49152", "qwen3-14b:16384", "mistral-small-2409", "qwq-32b:2048:2xt4", "qwen2.5-7b:2048:2xt4"]
 CASES += ["llama-3.1-8b", "gemma-3-4b", "gemma-4-E2B", "qwen3.5-4b", "ministral-3-3b", "qwen3-vl-4b"]
 CASES += ["gpt-oss-20b:1024", "qwen3-30b-a3b:2048:2xt4"]
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-BUILT_IN = {"mistral-small-2409": (6144, 16384, 56, 48, 32768), "1b": (2048, 8192, 16, 32, 32768)}  # not in SHAPES
 
 
 def stored_shapes(spec):
@@ -92,9 +90,9 @@ def watch_host(peak):
 
 def measured(shapes, folder, name, tokens=2048, machine="t4", *settings):
     prepare_environment()
-    if name in BUILT_IN:
-        sizes = dict(zip(SIZES, BUILT_IN[name], strict=True))
-        MistralConfig(**sizes, sliding_window=None).save_pretrained((shapes := Path(folder)) / name)
+    if name in LISTED:
+        shapes = Path(folder)
+        shape_of(name).save_pretrained(shapes / name)
     hardware, tokens = (
         Hardware(detect().gpus[:1], detect().ram) if machine == "here" else named_machine(machine),
         int(tokens),

@@ -27,8 +27,6 @@ from ftnb.run._events import redacted
 
 ROOT, PATIENCE = Path(__file__).parents[1], 900  # seconds for one part
 IS_MOCK = "mock_t4" in os.environ.get("LD_PRELOAD", "")
-SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "head_dim": 64, "vocab_size": 49152}
-SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "initializer_range": 0.02}
 
 
 @dataclass(frozen=True)
@@ -79,13 +77,13 @@ def tests(title: str, *arguments: str) -> Part:
     return run(title, "-m", "pytest", "-n0", "-q", "--tb=line", "-rfs", "--disable-warnings", *arguments)
 
 
-def race(folder: str) -> Part:
-    sizes = {} if IS_MOCK else SMOLLM2
-    script = f"from ftnb.models._tiny import save_tiny; save_tiny({(model := f'{folder}/raced')!r}, **{sizes})"
-    if (made := run("The speed race's model", "-c", script)).status != "passed":
-        return made
-    options = ["random", "--quick", "--nf4-only", "--steps", "5", "--default-steps", "5"]
-    return run("The speed race, in NF4", "benchmarks/speed.py", *options, FTNB_RACE_MODEL=model)
+def race() -> Part:
+    """A short form of the race. UNSLOTH_PYTHON names the Python of an environment that has Unsloth."""
+    heat = f"{'tiny' if IS_MOCK else 'qwen3-0.6b'}:4bit:fp16:random"
+    unsloth = ["--unsloth", os.environ["UNSLOTH_PYTHON"]] if os.environ.get("UNSLOTH_PYTHON") else []
+    return run(
+        "The speed race, in NF4", "benchmarks/race.py", heat, "--steps=5", "--only=ftnb", "--only=best", *unsloth
+    )
 
 
 def parts(folder: str, cards: int):
@@ -93,13 +91,14 @@ def parts(folder: str, cards: int):
     yield tests("Equal to stock transformers and peft", "tests/cuda/test_equality_on_cuda.py")
     case = "1b:8192:here:model.quant=4bit:fit.micro_tokens=8192:fit.tile_tokens=2048:fit.offload_activations=true"
     yield run("Planned against real memory", "benchmarks/full_size.py", folder, case, MOCK_T4_DRY="1")
+    yield tests("CUDA graphs and compiling", "tests/cuda/test_graphs.py")
     yield tests("Running out of memory", "tests/cuda/test_small_card.py")
     yield tests("A kill and a resume", "tests/cuda/test_jobs.py", "-k", "killed")
     if cards > 1 or IS_MOCK:
         yield tests("Two cards", "tests/cuda/test_two_cards.py", "-k", "learn_what_one_does and 4bit")
     else:
         yield Part("Two cards", "skipped", "This machine has one.")
-    yield race(folder)
+    yield race()
 
 
 def page(found: list[Part], cards: list[str]) -> str:

@@ -23,13 +23,12 @@ import torch
 from contenders import Contender, Course, warm_up_rows
 from shapes import shape_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import DATA, MODEL, preference_rows, random_rows, rows_of
+from workloads import MODEL, rows_for
 
 from ftnb.models._tiny import tiny_tokenizer
 
 HEATS = [f"qwen3-4b:4bit:bf16:{work}" for work in ("gsm8k", "short", "policy", "dpo", "long")]
 HEATS += ["qwen3-0.6b:none:bf16:gsm8k", "llama-3.1-8b:4bit:fp16:gsm8k:14.56"]
-FILES = {"gsm8k": "gsm8k_train.jsonl", "short": "short_answers.csv", "policy": "policy_chats.jsonl"}
 LEAD_IN = {"long": 1, "policy": 3, "grpo": 1}  # ftnb's, in steps, where it isn't 24; a peer's is 1
 
 
@@ -56,16 +55,6 @@ def save_model(name: str, folder: Path, tokenizer) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="4GB")
     tokenizer.save_pretrained(folder)
-
-
-def rows_for(work: str, count: int, model: str) -> list[dict]:
-    if work == "random":
-        return random_rows(count)
-    if work == "long":
-        return rows_of(DATA / "tinyshakespeare.txt", count, model, length=2048)
-    if work in ("dpo", "grpo"):
-        return [row for row in preference_rows(work, 2 * count) if len(str(row)) < 3500][:count]
-    return rows_of(DATA / FILES[work], count, model)
 
 
 def contenders(heat: Heat, options: argparse.Namespace) -> dict[str, Contender]:

@@ -13,7 +13,8 @@ from ftnb.evaluation._held_out import config_data
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = Path(__file__).parents[2] / "shared"
 DATA = SHARED / "data"
-WORKLOADS = [DATA / name for name in ("gsm8k_train.jsonl", "short_answers.csv", "policy_chats.jsonl")]
+FILES = {"gsm8k": "gsm8k_train.jsonl", "short": "short_answers.csv", "policy": "policy_chats.jsonl"}
+WORKLOADS = [DATA / name for name in FILES.values()]
 
 
 def rows_of(path: Path, count: int, model: str = MODEL, length: int = 4096) -> list[dict]:
@@ -41,3 +42,13 @@ def preference_rows(objective: str, count: int) -> list[dict]:
 
 def tokens(rows: list[dict]) -> int:
     return sum(len(row["input_ids"]) for row in rows)
+
+
+def rows_for(work: str, count: int, model: str = MODEL) -> list[dict]:
+    if work == "random":
+        return random_rows(count)
+    if work == "long":
+        return rows_of(DATA / "tinyshakespeare.txt", count, model, length=2048)
+    if work in ("dpo", "grpo"):
+        return [row for row in preference_rows(work, 2 * count) if len(str(row)) < 3500][:count]
+    return rows_of(DATA / FILES[work], count, model)

@@ -120,18 +120,17 @@ def _precision(hardware: Hardware) -> Finding:
     text = "bf16 is only emulated here, though torch calls it supported. ftnb computes in fp16 with loss scaling."
     return Finding("Precision", "note", text, "With other trainers, pass fp16=True rather than bf16=True.")
 
-# %% ../../nbs/hardware/03_faults.ipynb #0ab83e30
+# %% ../../nbs/hardware/03_faults.ipynb #dc89e213
 def _attention(hardware: Hardware, software: Software) -> Finding:
-    if not (hardware.gpus and hardware.native_bf16):
-        instead = "torch's SDPA" if hardware.gpus else "its own CPU attention"
-        if software.flash:
-            text = f"flash-attn is installed, but needs an Ampere card or later. ftnb uses {instead}."
-            return Finding("Attention", "note", text, "Run: pip uninstall flash-attn")
-        return Finding("Attention", "ok", f"ftnb uses {instead}. flash-attn can't run here, so don't install it.")
+    if not hardware.gpus:
+        return Finding("Attention", "ok", "ftnb uses its own CPU attention.")
+    if hardware.native_bf16:
+        return Finding("Attention", "ok", "ftnb uses the flash attention in torch, and needs no flash-attn.")
+    text = "ftnb uses the memory-efficient attention in torch."
     if software.flash:
-        return Finding("Attention", "ok", "flash-attn is installed, and is used on each model that passes the probe.")
-    text = "ftnb uses torch's SDPA. flash-attn is not installed; it would take many short examples in one call."
-    return Finding("Attention", "note", text, "Run: pip install flash-attn --no-build-isolation")
+        text = f"flash-attn is installed, but needs an Ampere card or later. {text}"
+        return Finding("Attention", "note", text, "Run: pip uninstall flash-attn")
+    return Finding("Attention", "ok", text)
 
 # %% ../../nbs/hardware/03_faults.ipynb #191ec8ce
 MOUNT = 'Run in a cell first: from google.colab import drive; drive.mount("/content/drive")'

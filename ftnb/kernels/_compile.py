@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COMPILE_FAILURES', 'Fusable']
 
-# %% ../../nbs/kernels/11_compile.ipynb #00bb81e7
+# %% ../../nbs/kernels/11_compile.ipynb #3d6d30e6
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # %% ../../nbs/kernels/11_compile.ipynb #0e1785fa
 def _has_rows(argument: object) -> bool:
@@ -32,17 +32,23 @@ def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
         for argument in arguments
     )
 
-# %% ../../nbs/kernels/11_compile.ipynb #d2b0bdbe
-def _with_rows(arguments: Sequence[Any], rows: int) -> list[Any]:
-    "Copies of `arguments`, repeated or cut to so many `rows`."
-    first = arguments[0]
-    places = torch.arange(rows, device=first.device) % len(first)
-    return [argument[places] if _has_rows(argument) else argument for argument in arguments]
+# %% ../../nbs/kernels/11_compile.ipynb #ad954f89
+def _trial(arguments: Sequence[Any], rows: int) -> list[Any]:
+    "Arguments like these with so many `rows`, which repeat 16 random ones. Integers keep their values."
+    generator = torch.Generator().manual_seed(0)
+    trial = []
+    for argument in arguments:
+        if _has_rows(argument):
+            if argument.is_floating_point():
+                argument = torch.randn(16, *argument.shape[1:], generator=generator).to(argument)
+            argument = argument[torch.arange(rows, device=argument.device) % len(argument)]
+        trial.append(argument)
+    return trial
 
-# %% ../../nbs/kernels/11_compile.ipynb #b94280e1
+# %% ../../nbs/kernels/11_compile.ipynb #d5f0c8e1
 def _agree(found: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-4 if expected.dtype == torch.float32 else 2e-2
-    found = found[: len(expected)].double().nan_to_num(0, 0, 0)
+    found = found[: len(expected)].cpu().double().nan_to_num(0, 0, 0)
     expected = expected.double().nan_to_num(0, 0, 0)
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
@@ -66,16 +72,15 @@ def _compiling() -> Iterator[None]:
     finally:
         logging.disable(muted)
 
-# %% ../../nbs/kernels/11_compile.ipynb #995f2b2e
+# %% ../../nbs/kernels/11_compile.ipynb #ebac64a1
 def _compile(plain: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
     kernel = torch.compile(plain, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
-    trial = _with_rows(arguments, 512)
+    trial = _trial(arguments, 512)
     for tensor in filter(_has_rows, trial):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     with _compiling():
-        found = tree_leaves([kernel(*trial), trial[0]])  # it may write over its first argument
-    twin = _with_rows(arguments, 16)
-    expected = tree_leaves([plain(*twin), twin[0]])
+        found = tree_leaves(kernel(*trial))
+    expected = tree_leaves(plain(*tree_map_only(Tensor, Tensor.cpu, _trial(arguments, 16))))
     if not all(map(_agree, found, expected)):
         raise RuntimeError(f"the compiled {plain.__name__} gives other numbers")
     return kernel
@@ -86,13 +91,12 @@ COMPILE_FAILURES: list[str] = []
 # %% ../../nbs/kernels/11_compile.ipynb #b414dadb
 _OPERATORS = torch.library.Library("ftnb", "FRAGMENT")
 
-# %% ../../nbs/kernels/11_compile.ipynb #65047fdd
+# %% ../../nbs/kernels/11_compile.ipynb #7dc18f19
 class Fusable:
-    "A function of tensors, without gradients, that can run as one kernel. It may write over the argument `mutates`."
+    "A function of tensors, without gradients, that can run as one kernel. It changes none of them."
 
-    def __init__(self, plain: Callable[..., Any], mutates: Sequence[str] = ()) -> None:
+    def __init__(self, plain: Callable[..., Any]) -> None:
         self._plain = plain
-        self._mutates = mutates
         self._kernels: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any, compiled: bool) -> Any:
@@ -104,7 +108,7 @@ class Fusable:
     def _operator(self) -> Any:
         names = (f"{self._plain.__name__.strip('_')}_{number}" for number in count())
         name = next(name for name in names if not hasattr(torch.ops.ftnb, name))  # a notebook defines it again
-        _OPERATORS.define(name + torch.library.infer_schema(self._plain, mutates_args=self._mutates))
+        _OPERATORS.define(name + torch.library.infer_schema(self._plain, mutates_args=()))
         _OPERATORS.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ftnb::{name}", self._plain, lib=_OPERATORS)
         return getattr(torch.ops.ftnb, name).default

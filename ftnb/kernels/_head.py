@@ -16,32 +16,43 @@ from torch import Tensor
 
 from ._compile import Fusable
 
-# %% ../../nbs/kernels/03_head.ipynb #f1b4edc8
-@partial(Fusable, mutates=["logits"])
-def _softmax(logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    "Each row's largest logit, its place, and the sum of the exponentials below it."
+# %% ../../nbs/kernels/03_head.ipynb #ae3afdc5
+@Fusable
+def _softmax(logits: Tensor, weights: Tensor | None) -> list[Tensor]:
+    "Each row's largest logit, its place, the sum of the exponentials below it, and the softmax times minus `weights`."
     wide = logits.to(torch.float32, copy=True)
     largest, place = wide.max(-1, keepdim=True)
     total = wide.sub_(largest).exp_().sum(-1, keepdim=True)
-    if weights is not None:
-        logits.copy_(wide.mul_(-weights / total))
-    return largest, place, total
+    if weights is None:
+        return [largest, place, total]
+    return [largest, place, total, wide.mul_(-weights / total).to(logits.dtype)]
 
-# %% ../../nbs/kernels/03_head.ipynb #060000e2
-def _log_softmax_at(logits: Tensor, targets: Tensor, weights: Tensor | None, compiled: bool) -> tuple[Tensor, Tensor]:
-    "Each row's log-probability of its target, and its likeliest token. With `weights`, `logits` become their gradient."
-    picked = logits.gather(-1, targets[:, None])
-    size = len(logits) if compiled else max(2**22 // logits.shape[1], 1)
-    parts = []
+# %% ../../nbs/kernels/03_head.ipynb #5e320f7b
+def _in_pieces(logits: Tensor, weights: Tensor | None) -> list[Tensor]:
+    "`_softmax`, a few rows at a time. Its last result is written over `logits`."
+    size = max(2**22 // logits.shape[1], 1)
+    pieces = []
     for start in range(0, len(logits), size):
         rows = slice(start, start + size)
-        parts.append(_softmax(logits[rows], None if weights is None else weights[rows, None], compiled=compiled))
-    largest, likeliest, total = map(torch.cat, zip(*parts, strict=True))
-    log_probs = (picked - largest - total.log())[:, 0]
+        piece = _softmax(logits[rows], None if weights is None else weights[rows], compiled=False)
+        if weights is not None:
+            logits[rows] = piece.pop()
+        pieces.append(piece)
+    columns = [torch.cat(column) for column in zip(*pieces, strict=True)]
+    return columns if weights is None else [*columns, logits]
+
+# %% ../../nbs/kernels/03_head.ipynb #75e39ee2
+def _log_softmax_at(logits: Tensor, targets: Tensor, weights: Tensor | None, compiled: bool) -> list[Tensor]:
+    "Each row's log-probability of its target, its likeliest token, and with `weights` the gradient of `logits`."
+    targets = targets[:, None]
+    weights = None if weights is None else weights[:, None]
+    picked = logits.gather(-1, targets)
+    results = _softmax(logits, weights, compiled=True) if compiled else _in_pieces(logits, weights)
+    largest, likeliest, total, *gradient = results
+    log_probs = picked - largest - total.log()
     if weights is not None:
-        at_target = -weights * log_probs.expm1()
-        logits.scatter_(-1, targets[:, None], at_target[:, None].to(logits.dtype))
-    return log_probs, likeliest[:, 0]
+        gradient[0].scatter_(-1, targets, (-weights * log_probs.expm1()).to(logits.dtype))
+    return [log_probs[:, 0], likeliest[:, 0], *gradient]
 
 # %% ../../nbs/kernels/03_head.ipynb #5c1679e8
 @dataclass(frozen=True)
@@ -56,15 +67,15 @@ class Head:
 # %% ../../nbs/kernels/03_head.ipynb #1cdba5d3
 _Result = tuple[Tensor, Tensor, Sequence[Tensor]]  # log-probabilities, likeliest tokens, and any gradients
 
-# %% ../../nbs/kernels/03_head.ipynb #549fd9b8
+# %% ../../nbs/kernels/03_head.ipynb #546b256e
 def head_chunk(head: Head, hidden: Tensor, targets: Tensor, weights: Tensor | None) -> _Result:
     if weights is None:
-        return *_log_softmax_at(head.logits(hidden).contiguous(), targets, None, head.compiled), ()
+        log_probs, likeliest = _log_softmax_at(head.logits(hidden), targets, None, head.compiled)
+        return log_probs, likeliest, ()
     hidden = hidden.detach().requires_grad_()
     with torch.enable_grad():
-        logits = head.logits(hidden).contiguous()
-    gradient = logits.detach()
-    log_probs, likeliest = _log_softmax_at(gradient, targets, weights, head.compiled)
+        logits = head.logits(hidden)
+    log_probs, likeliest, gradient = _log_softmax_at(logits.detach(), targets, weights, head.compiled)
     return log_probs, likeliest, torch.autograd.grad(logits, [hidden, *head.trained], gradient, materialize_grads=True)
 
 # %% ../../nbs/kernels/03_head.ipynb #fdfb031c

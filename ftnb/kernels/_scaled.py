@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['norm_bound', 'narrowed', 'scaled_mm', 'dense_weight', 'ScaledWeight', 'scale_products', 'widen_embeddings',
-           'compile_scaling', 'is_scaled']
+           'compile_products', 'is_scaled']
 
-# %% ../../nbs/kernels/04_scaled.ipynb #1c7330f6
+# %% ../../nbs/kernels/04_scaled.ipynb #a0ba60cc
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from ._compile import Fusable
-from ._nf4 import dequantize_4bit
+from ._nf4 import unpacked_4bit
 
 # %% ../../nbs/kernels/04_scaled.ipynb #d0c8dcb0
 def norm_bound(matrix: Tensor) -> Tensor:
@@ -42,12 +42,13 @@ def scaled_mm(rows: Tensor, matrix: Tensor, bound: Tensor, compiled: bool = Fals
     product: Tensor = (narrow @ matrix).view(*rows.shape[:-1], -1) * scale.view(*rows.shape[:-1], 1)
     return product
 
-# %% ../../nbs/kernels/04_scaled.ipynb #6bc4cd02
+# %% ../../nbs/kernels/04_scaled.ipynb #3bad1fc0
 def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     "The weight of any kind of linear layer, as [outputs, inputs]."
     weight: Tensor = layer.weight.data
     if isinstance(layer, Linear4bit):
-        weight = dequantize_4bit(weight, layer.quant_state)  # the module's state outlives FSDP's swaps of its weight
+        state: Any = layer.quant_state  # the module's outlives FSDP's swaps of its weight
+        weight = unpacked_4bit(weight, state, getattr(layer, "compiled", False))
     elif isinstance(layer, Linear8bitLt):
         scales: Any = layer.state.SCB if layer.state.SCB is not None else getattr(layer.weight, "SCB", None)
         weight = weight.to(dtype).mul_(scales[:, None] / 127)
@@ -134,14 +135,14 @@ def widen_embeddings(model: nn.Module) -> None:
         if isinstance(module, nn.Embedding | TrainableTokensLayer):
             vars(module)["forward"] = partial(_widening, module.forward)
 
-# %% ../../nbs/kernels/04_scaled.ipynb #212d1e28
-def compile_scaling(model: nn.Module, until: ExitStack) -> None:
-    "Has each row measured, scaled and narrowed in one kernel, until the stack closes."
-    for module in model.modules():
-        if hasattr(module, "scaled_weight"):
-            scaled: Any = module.scaled_weight
-            scaled.compiled = True
-            until.callback(setattr, scaled, "compiled", False)
+# %% ../../nbs/kernels/04_scaled.ipynb #7dbefbc9
+def compile_products(model: nn.Module, until: ExitStack) -> None:
+    "Until the stack closes, one kernel unpacks each 4-bit weight, and one narrows each scaled input."
+    modules: list[Any] = list(model.modules())
+    packed = [module for module in modules if isinstance(module, Linear4bit)]
+    for owner in packed + [module.scaled_weight for module in modules if hasattr(module, "scaled_weight")]:
+        vars(owner)["compiled"] = True
+        until.callback(setattr, owner, "compiled", False)
 
 # %% ../../nbs/kernels/04_scaled.ipynb #e29b51d7
 def is_scaled(model: nn.Module) -> bool:

@@ -111,7 +111,18 @@ def _held(train_step: TrainStep) -> list[Tensor]:
     values = [value for kept in (*map(vars, owners), *train_step.optimizer.state.values()) for value in kept.values()]
     return [*tensors_of(train_step.policy.model), *filter(torch.is_tensor, values)]
 
-# %% ../../nbs/launch/13_measurements.ipynb #f677f5da
+# %% ../../nbs/launch/13_measurements.ipynb #3a5a3488
+def _requested(when: str) -> int:
+    return int(torch.cuda.memory_stats().get(f"requested_bytes.all.{when}", 0))
+
+# %% ../../nbs/launch/13_measurements.ipynb #a7a50c70
+def _drop_workspaces() -> int:
+    "Frees cuBLAS's workspaces, and says how large they were."
+    before = _requested("current")
+    torch._C._cuda_clearCublasWorkspaces()
+    return before - _requested("current")
+
+# %% ../../nbs/launch/13_measurements.ipynb #e846f404
 def real_peak(
     setup: Setup,
     hardware: Hardware,
@@ -120,7 +131,11 @@ def real_peak(
     context: DistributedContext = SINGLE_PROCESS,
 ) -> int:
     "The most bytes that tensors hold in a real step on `examples`. On a GPU, the allocator's peaks are that step's."
-    others = torch.cuda.memory_allocated() if hardware.gpus else 0
+    others = 0
+    if hardware.gpus:
+        free_memory()
+        _drop_workspaces()
+        others = _requested("current")
     _, policy = load_policy(setup, WeightSource(), memory, hardware, examples[0], print, context)
     objective = Supervised(PreferenceSettings(), cast(Encoding, None), [], 0)
     train_step = TrainStep(policy, objective, TrainSettings.model_validate({"optimizer": setup.optimizer}))
@@ -130,7 +145,7 @@ def real_peak(
     if hardware.gpus:
         torch.cuda.reset_peak_memory_stats()
         train_step(groups, StepState(1), 1e-5)
-        return torch.cuda.max_memory_allocated() - others
+        return _requested("peak") - _drop_workspaces() - others
     with MemoryTracker(_held(train_step)) as tracker:
         train_step(groups, StepState(1), 1e-5)
     return int(tracker.peak)

@@ -26,9 +26,11 @@ def _flash(query: Tensor, key: Tensor, sequences: int) -> int:
     repeated = 2 * key.nbytes * heads // key.shape[1] if heads > key.shape[1] else 0
     return 4 * (tokens + 128 * sequences) * heads * (_above(width, 32) + 1) + repeated
 
-# %% ../../nbs/planner/10_scratch.ipynb #e70946b8
+# %% ../../nbs/planner/10_scratch.ipynb #c870cc97
 def scratch_bytes(operator: Any, arguments: Sequence[Any]) -> int:
-    "What a call of `operator` holds beside its results."
+    "What a call of `operator` holds on a GPU beside its results."
+    if operator is torch.ops.aten._softmax_backward_data.default:  # the product of its two inputs
+        return int(arguments[0].nbytes)
     if operator is torch.ops.aten._flash_attention_backward.default:
         return _flash(arguments[1], arguments[2], sequences=len(arguments[6]) - 1)
     if operator is torch.ops.aten._efficient_attention_backward.default:

@@ -99,8 +99,8 @@ def step_seconds(
         shapes, setup, fit, hardware, work
     )
 
-# %% ../../nbs/planner/09_speed.ipynb #6c923a98
-_LAUNCH_SECONDS = 5e-3  # for one layer, forward and back
+# %% ../../nbs/planner/09_speed.ipynb #234fff81
+_LAUNCH_SECONDS = 7e-3  # for one layer, forward and back: 4 ms on a fast host, 10 on a slow one
 _FEWEST_STEPS = 16
 
 # %% ../../nbs/planner/09_speed.ipynb #9a69c348

@@ -42,10 +42,11 @@ class _Span:
     cached: int = 0  # of `left`: autocast's copies of trained weights, which go when the forward pass ends
     given: int = 0  # the size of its layer's input
 
-# %% ../../nbs/planner/03_trace.ipynb #8ac408b0
+# %% ../../nbs/planner/03_trace.ipynb #3737c00a
 class _Recorder(MemoryTracker):
-    def __init__(self, existing: list[Tensor]) -> None:
+    def __init__(self, existing: list[Tensor], gpu: bool) -> None:
         super().__init__(existing)
+        self._gpu = gpu
         self.label = "activations"
         self.spans: dict[tuple[str, int], _Span] = {}
         self._open, self._start, self.given = ("forward", 0), self.by_label.copy(), 0
@@ -76,7 +77,7 @@ class _Recorder(MemoryTracker):
             self.add(result[:3])
         else:
             result = super().__torch_dispatch__(func, types, args, kwargs)
-        if scratch := scratch_bytes(func, args):
+        if self._gpu and (scratch := scratch_bytes(func, args)):
             self.add([torch.empty(scratch, dtype=torch.uint8)])
         return result
 
@@ -141,7 +142,7 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
     scores = model(batch, weights, memory=memory)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #a14f65a2
+# %% ../../nbs/planner/03_trace.ipynb #a844fe89
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
@@ -161,7 +162,8 @@ def _record(
         tuned_model.train()
         for parameter in fake.trained:
             parameter.grad = torch.empty_like(parameter) if accumulating else None
-        recorder = _Recorder([*tensors_of(tuned_model), *(p.grad for p in fake.trained if p.grad is not None)])
+        gradients = [parameter.grad for parameter in fake.trained if parameter.grad is not None]
+        recorder = _Recorder([*tensors_of(tuned_model), *gradients], kernels.gpu)
         until.enter_context(patch.object(_head, "head_chunk", _repeating(_head.head_chunk)))
         until.enter_context(patch.object(_tiles, "tile_rows", lambda *sizes: tile_rows(*sizes)[:2]))  # all are alike
         # The packed experts hold as much however the tokens are routed, so one stands for all.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WorstCaseBatch', 'assumed_worst_case', 'sequence_lengths', 'worst_case']
 
-# %% ../../nbs/planner/02_worst_case.ipynb #f2e2c287
+# %% ../../nbs/planner/02_worst_case.ipynb #65ac4d64
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,12 +13,12 @@ from typing import Self
 
 import numpy as np
 
-from ..data._groups import Groups
+from ..data._groups import Groups, trie_size
 from ..objectives._objective import Workload
 from ..scoring._micro_batches import COPY_SHARE
 from ..training._schedule import StepSchedule
 
-# %% ../../nbs/planner/02_worst_case.ipynb #d4dac89c
+# %% ../../nbs/planner/02_worst_case.ipynb #e7b29664
 @dataclass(frozen=True)
 class WorstCaseBatch:
     "The lengths that decide a run's memory."
@@ -29,7 +29,7 @@ class WorstCaseBatch:
     trained_share: float = 1.0  # the most of any sequence
     group: int = 0  # the micro-batch that holds any one group as a tree
     sampled: bool = False  # whether the sequences are first generated
-    light_step: int | None = None  # a quarter of the steps have no more tokens than this; None if all are alike
+    light_step: int | None = None  # about a quarter of the steps compute no more tokens; None if all are alike
     steps: int | None = None  # in the run, if that is known
 
     def shared_by(self, devices: int) -> Self:
@@ -69,12 +69,17 @@ def sequence_lengths(groups: Groups, chosen: Iterable[int], workload: Workload) 
     lengths = [int(n) for at in chosen for n in groups.lengths[groups.starts[at] :][: groups.counts[at]]]
     return [n + workload.sampled_tokens for n in lengths] * workload.sequences if workload.sampled_tokens else lengths
 
-# %% ../../nbs/planner/02_worst_case.ipynb #ce303799
+# %% ../../nbs/planner/02_worst_case.ipynb #9ab05a7e
+def _light_step(groups: Groups, schedule: StepSchedule) -> int:
+    numbers = np.unique(np.linspace(1, schedule.total, 9).astype(int)).tolist()
+    steps = ([one for at in schedule[number] for one in groups[at].sequences] for number in numbers)
+    return int(np.quantile([trie_size(sequences) for sequences in steps], 0.25))
+
+# %% ../../nbs/planner/02_worst_case.ipynb #3554ef8a
 def worst_case(groups: Groups, schedule: StepSchedule, workload: Workload) -> WorstCaseBatch:
     size, sampled = schedule.train.batch_size, workload.sampled_tokens
     if schedule.total * min(size, len(groups)) > 100_000:
         steps = [np.argsort(np.maximum.reduceat(groups.lengths, groups.starts))[-size:].tolist()]
-        steps += [schedule[number] for number in range(1, min(schedule.total, 100) + 1)]
     else:
         steps = [schedule[number] for number in range(1, schedule.total + 1)]
     taken, shortest = (
@@ -87,5 +92,5 @@ def worst_case(groups: Groups, schedule: StepSchedule, workload: Workload) -> Wo
         tuple(sorted(max(taken, key=sum), reverse=True)),
         math.ceil(trees.max(initial=0) * (1 + COPY_SHARE)),
     )
-    light = int(np.quantile([sum(lengths) for lengths in taken], 0.25))
+    light = _light_step(groups, schedule)
     return WorstCaseBatch(heaviest, max(map(max, taken)), shortest, share, tree, bool(sampled), light, schedule.total)

@@ -119,7 +119,7 @@ class _Replay(torch.autograd.Function):
 # %% ../../nbs/scoring/07_graphs.ipynb #cd6d37ac
 _MOST_GRAPHS = 48
 
-# %% ../../nbs/scoring/07_graphs.ipynb #3eaf0ee7
+# %% ../../nbs/scoring/07_graphs.ipynb #f233f951
 class Graphs:
     "`model`, with micro-batches of up to `graph_tokens` replayed. `on_failure` hears why, if it gives that up."
 
@@ -174,13 +174,14 @@ class Graphs:
 
     def _graph(self, batch: MicroBatch, shape: Shape, mode: _Mode) -> _Graph | None:
         self._room = self._room.joined(shape.room)
+        room = replace(self._room, copies=min(self._room.copies, 2 * shape.room.copies))  # spare keys are copied too
         for graph in self._graphs:
             if graph.mode == mode and graph.row.shape.holds(shape):
                 return graph
         if mode not in self._warm or len(self._graphs) == _MOST_GRAPHS:
             return None
         try:
-            self._graphs.append(self._captured(batch, replace(shape, room=self._room), mode))
+            self._graphs.append(self._captured(batch, replace(shape, room=room), mode))
             return self._graphs[-1]
         except Exception as error:  # CUDA, torch and the model's own code may each refuse
             self.release()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KernelName', 'PLAIN', 'KERNELS', 'KernelConfig', 'Target', 'Site', 'Kernel', 'can_replay', 'best_kernels']
 
-# %% ../../nbs/scoring/05_kernels.ipynb #3bb19fce
+# %% ../../nbs/scoring/05_kernels.ipynb #8c1c0526
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from ..kernels._decoder import fuse_layers
 from ..kernels._layers import lean_layers
 from ..kernels._lora import LeanLora
 from ..kernels._patching import patch_forward
-from ..kernels._scaled import compile_scaling, is_scaled
+from ..kernels._scaled import compile_products, is_scaled
 from ..kernels._tiles import in_tiles, tileable
 from ..models.families._family import rope_regime
 from ..models.families._known import decoder_layers, family_of
@@ -141,7 +141,7 @@ def can_replay(model: Any) -> bool:
     ]
     return not any(obstacles)
 
-# %% ../../nbs/scoring/05_kernels.ipynb #2375360c
+# %% ../../nbs/scoring/05_kernels.ipynb #16f0d4aa
 KERNELS = (
     Kernel("chunked_head", "on the plain path, in padded batches"),
     Kernel(
@@ -180,7 +180,7 @@ KERNELS = (
         "without compiling",
         needs=("chunked_head",),
         available=lambda target: target.compile,
-        put_in=lambda site: compile_scaling(site.model, site.until),
+        put_in=lambda site: compile_products(site.model, site.until),
     ),
     Kernel(
         "fused_layers",

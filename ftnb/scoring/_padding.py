@@ -46,10 +46,10 @@ class Room:
             max(self.branches, other.branches), max(self.longest, other.longest), max(self.copies, other.copies)
         )
 
-# %% ../../nbs/scoring/06_padding.ipynb #ed897928
-_COPIES = (1, 1.25, 1.5, 2, 3, 4)
+# %% ../../nbs/scoring/06_padding.ipynb #e5b1a254
+_COPIES = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 10, 12, 16)
 
-# %% ../../nbs/scoring/06_padding.ipynb #734c0b94
+# %% ../../nbs/scoring/06_padding.ipynb #e2169929
 @dataclass(frozen=True)
 class Shape:
     tokens: int
@@ -64,7 +64,7 @@ class Shape:
         keys = tokens + sum(len(branch.context) for branch in layout.branches)
         branches = _above(len(layout.branches) + 1, 4)
         longest = max(128, 2 ** (layout.longest - 1).bit_length())
-        if keys > _COPIES[-1] * tokens or branches * longest > max(8 * tokens, 8192):
+        if keys > _COPIES[-1] * tokens or branches * longest > max(32 * tokens, 8192):
             return None
         copies = next(share for share in _COPIES if keys <= share * tokens)
         labels = _above(len(batch.targets), max(128, tokens // 4))

@@ -130,18 +130,18 @@ def _check_tiles(tuned: LogProbModel, trial: _Trial) -> str | None:
     tiled = tuned(tuned.batch([example]), memory=MemorySettings(1, 0, tile_tokens=5)).log_probs
     return None if trial.agree(tiled, trial.expected.log_probs[: len(tiled)]) else "its tiles differ"
 
-# %% ../../nbs/scoring/04_probe.ipynb #c289904b
+# %% ../../nbs/scoring/04_probe.ipynb #0e43ba68
 def _check_attention(name: KernelName, tuned: LogProbModel, trial: _Trial) -> str | None:
     text = tuned.model.config.get_text_config()
     sizes = set()
     for layer in getattr(text, "per_layer_config", None) or [text]:
         heads = layer.num_attention_heads
         width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        sizes.add((heads, getattr(layer, "num_key_value_heads", None) or heads, width))
-    for heads, key_heads, width in sizes:
+        sizes.add((heads // (getattr(layer, "num_key_value_heads", None) or heads), width))
+    for group, width in sizes:
         for window in (None, 64):
             kernel = one_launch_kernel([name], width, tuned.dtype, width**-0.5, window)
-            if kernel and not attention_error(kernel, heads, key_heads, width, tuned.dtype, tuned.device) < 0.02:
+            if kernel and not attention_error(kernel, 2 * group, 2, width, tuned.dtype, tuned.device) < 0.02:
                 return "this card's kernel gives other numbers"
     return None
 

@@ -182,6 +182,7 @@ def test_graphs_are_the_first_thing_to_go_when_memory_runs_out():
         assert_same_step(accumulated(policy, examples), expected)
     assert not policy.replayed and policy.memory["training"] == MemorySettings(512, 0)
     assert len(notices) == 1 and "without CUDA graphs" in notices[0]
+    torch._C._cuda_clearCublasWorkspaces()  # older versions of torch keep these in the first graph's pool
     free_memory()
     assert not [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] != (0, 0)]
 
