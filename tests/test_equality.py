@@ -212,18 +212,20 @@ def loaded(folder, device, new_tokens=(), **model):
 
 def test_a_loaded_model_keeps_its_attention_cap(tmp_path, device, tuned):
     model = loaded(save_tiny(tmp_path, "gemma2", attn_logit_softcapping=1.0), device)
-    assert probed(model, tuned) == (tuned.without("graphs"), [])
+    assert probed(model, tuned) == (tuned.suiting(model), [])
 
 
 def test_nf4(tiny, device, tuned):
     model = loaded(tiny, device, quant="4bit")
+    tuned = tuned.suiting(model)
     assert probed(model, tuned) == (tuned, [])
     assert_equal_at_every_fit(model, tuned)
 
 
 def test_int8_one_example_at_a_time(tiny, device, tuned):
     """Its outliers depend on the micro-batch, and it rounds its inputs to 8 bits."""
-    model, tuned = loaded(tiny, device, quant="8bit"), tuned.without("graphs")
+    model = loaded(tiny, device, quant="8bit")
+    tuned = tuned.suiting(model)
     assert probed(model, tuned) == (tuned, [])
     expected = stock_step(model.eval(), EXAMPLES)
     with closing(LogProbModel(model, torch.float32, tuned)) as computed:
@@ -252,7 +254,7 @@ def test_16_bits_round_no_worse_than_stock(tiny, precision, quant, device, tuned
     _, exact = stock_step(wide, EXAMPLES)
     with torch.autocast(device.type, dtype):
         _, stock = stock_step(model, EXAMPLES)
-    tuned = best_on(device, dtype)
+    tuned = best_on(device, dtype).suiting(model)
     assert probed(model, tuned, dtype) == (tuned, [])
     computed = LogProbModel(model, dtype, tuned)
     for fit in (MemorySettings(4096, 1, graph_tokens=4096), FITS[-1]):
@@ -370,7 +372,7 @@ def flash_calls(monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_flash_attention_computes_a_tree_with_fewer_queries_than_keys(kind, flash_calls):
     model, kernels = adapted(tiny_model(kind, **TUNED[kind])), KernelConfig(gpu=True).adding("flash_attn_package")
-    assert probed(model, kernels) == (kernels, [])
+    assert probed(model, kernels) == (kernels.suiting(model), [])
     flash_calls.clear()
     assert_equal_at_every_fit(model, kernels, examples_of([30, 30], prefix=200), [MemorySettings(4096, 0)])
     assert flash_calls == [([230, 30], [230, 230])] * 2
@@ -388,7 +390,7 @@ def test_a_flash_attention_that_gives_wrong_numbers_is_left_out(flash_calls, mon
         modeling_flash_attention_utils, "_lazy_imports", lambda *_, **__: (wrong, wrong, None, None, None)
     )
     found, (notice,) = probed(tiny_model(), kernels)
-    assert flash_calls and found == KernelConfig() and "without flash-attn" in notice
+    assert flash_calls and found == KernelConfig().without("flat_mixers") and "without flash-attn" in notice
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sent_to', 'to_device', 'shared_tokens', 'Block', 'Branch', 'Launch', 'PackedLayout']
 
-# %% ../../nbs/kernels/00_tree.ipynb #bdb0d90f
+# %% ../../nbs/kernels/00_tree.ipynb #ca4a47ed
 import copy
 import math
 from collections.abc import Collection, Sequence
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data._groups import Example, shared_length, trie_order
+from ._chunks import CHUNK, ChunkPlan, Chunks
 
 # %% ../../nbs/kernels/00_tree.ipynb #9212b716
 def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -108,7 +109,7 @@ def _within(branches: list[Branch], limit: int) -> list[list[Branch]]:
         runs[-1].append(branch)
     return runs
 
-# %% ../../nbs/kernels/00_tree.ipynb #7ea7d7b2
+# %% ../../nbs/kernels/00_tree.ipynb #a74a8912
 class PackedLayout:
     "The row that holds `sequences`. `paths` has, for each of them, the places of its tokens."
 
@@ -174,6 +175,19 @@ class PackedLayout:
     def launches(self) -> list[Launch]:
         limit = max(2 * len(self.ids), 4096)
         return [_launch(run, self.device) for run in _within(self.branches, limit)]
+
+    @cached_property
+    def chunk_plan(self) -> ChunkPlan | None:
+        "None if the branches are so many and so short that their chunks would be mostly empty."
+        plan = ChunkPlan.of(self.branches)
+        return plan if plan.parents.size * CHUNK <= 2 * len(self.ids) + 1024 else None
+
+    @cached_property
+    def chunks(self) -> Chunks | None:
+        if self.chunk_plan is None:
+            return None
+        steps, lanes = self.chunk_plan.parents.shape
+        return Chunks(to_device(self.chunk_plan.array(steps, len(self.ids)), self.device), steps, lanes)
 
     @cached_property
     def padded(self) -> tuple[list[Tensor], Tensor]:

@@ -111,7 +111,10 @@ def _request(job: Job, stored: Config | None, devices: int, notify: Notify) -> P
 Widening = Literal["scaled fp16", "fp32"] | None
 _NUMBERS = ("quant", "precision", "scaled_fp16")  # how the model holds them: chosen once, and stored
 
-# %% ../../nbs/launch/05_resolve.ipynb #aec6af13
+# %% ../../nbs/launch/05_resolve.ipynb #f557abdb
+_LONG_RUN = 10**7  # tokens
+
+# %% ../../nbs/launch/05_resolve.ipynb #4415d3bf
 def resolve(
     job: Job, start: ResumePoint, context: DistributedContext, notify: Notify, widening: Widening = None
 ) -> ResolvedRun:
@@ -132,7 +135,7 @@ def resolve(
         )
         return (
             {key: getattr(setup.model, key) for key in _NUMBERS},
-            vars(setup) | {"model": None},
+            vars(setup) | {"model": None, "is_long": schedule.total * (worst.light_step or 0) >= _LONG_RUN},
             vars(choice.fit),
         )
 

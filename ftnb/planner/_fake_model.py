@@ -89,16 +89,17 @@ def _make_fake(model: nn.Module) -> None:
                 for index, scales in enumerate(_fake_scales(module, old)):
                     module.register_buffer(f"scales_{index}", scales)  # so that they are counted
 
-# %% ../../nbs/planner/01_fake_model.ipynb #49004537
+# %% ../../nbs/planner/01_fake_model.ipynb #335b40c3
 class FakeModel:
     "The model of `spec`. Use it inside `mode`."
 
-    def __init__(self, spec: ModelSpec, gpu: bool, sharded: bool = False) -> None:
+    def __init__(self, spec: ModelSpec, gpu: bool, sharded: bool = False, is_on_older_card: bool = False) -> None:
         architecture, lora = copy.deepcopy(spec.architecture), spec.lora
         for name in ("attention_dropout", "attn_pdrop"):
             if gpu and hasattr(architecture.get_text_config(), name):
                 setattr(architecture.get_text_config(), name, 0.0)  # only a CPU's kernel is quadratic with dropout
         self.dtype = spec.dtype
+        self.is_on_older_card = is_on_older_card  # than Ampere
         towers = spec.family.vision_towers(bare := meta_model(replace(spec, architecture=architecture)))
         self.frozen_tower_bytes = 0 if spec.train_vision else tower_bytes(bare, spec)
         drop_towers(bare)

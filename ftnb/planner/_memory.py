@@ -151,7 +151,7 @@ def _graph_bytes(parts: Mapping[str, int], trained: int, worst: WorstCaseBatch, 
     replaced = parts["activations"] + parts["loss"] if tokens <= fit.graph_tokens else 0
     return int(_GRAPHS + trained - parts["gradients"] + (1 + _PASSING) * pool - replaced)
 
-# %% ../../nbs/planner/04_memory.ipynb #b50364f8
+# %% ../../nbs/planner/04_memory.ipynb #668579a8
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -161,6 +161,7 @@ class Estimator:
     def tracer(self, setup: Setup, hardware: Hardware) -> Tracer:
         spec, gpu = setup.model, bool(hardware.gpus)
         kernels = setup.kernels(hardware)
+        is_older = gpu and not hardware.native_bf16
         key = (
             spec.quant,
             spec.dtype,
@@ -169,11 +170,12 @@ class Estimator:
             bool(spec.picture_tokens),
             spec.has_new_tokens,
             kernels,
+            is_older,
             gpu,
             setup.sharded and not spec.lora,
         )
         if key not in self._tracers:
-            self._tracers[key] = Tracer(FakeModel(spec, gpu, setup.sharded), kernels)
+            self._tracers[key] = Tracer(FakeModel(spec, gpu, setup.sharded, is_older), kernels)
         return self._tracers[key]
 
     def weights(self, setup: Setup, hardware: Hardware) -> int:

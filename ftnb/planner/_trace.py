@@ -42,7 +42,7 @@ class _Span:
     cached: int = 0  # of `left`: autocast's copies of trained weights, which go when the forward pass ends
     given: int = 0  # the size of its layer's input
 
-# %% ../../nbs/planner/03_trace.ipynb #3737c00a
+# %% ../../nbs/planner/03_trace.ipynb #261cfabc
 class _Recorder(MemoryTracker):
     def __init__(self, existing: list[Tensor], gpu: bool) -> None:
         super().__init__(existing)
@@ -73,8 +73,9 @@ class _Recorder(MemoryTracker):
             self.add([product])
             return product
         if func is torch.ops.aten._efficient_attention_backward.default:  # its fake kernel misreads its arguments
-            result = *(tensor.new_empty(tensor.shape) for tensor in args[1:4]), None
-            self.add(result[:3])
+            gradients = [tensor.new_empty(tensor.shape) for tensor in args[1:4]]
+            self.add(gradients)
+            result = *gradients, None
         else:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         if self._gpu and (scratch := scratch_bytes(func, args)):
@@ -142,7 +143,13 @@ def one_pass(model: LogProbModel, lengths: Sequence[int], trained_share: float, 
     scores = model(batch, weights, memory=memory)
     ((scores.log_probs * weights).sum() + (0 if scores.aux_loss is None else scores.aux_loss)).backward()
 
-# %% ../../nbs/planner/03_trace.ipynb #a844fe89
+# %% ../../nbs/planner/03_trace.ipynb #33f4b281
+def _counts(in_bands: bool, chosen: Tensor, experts: int) -> list[int]:
+    if in_bands:
+        return [len(part) for part in np.array_split(np.arange(len(chosen)), experts)]
+    return [len(chosen)] + [0] * (experts - 1)
+
+# %% ../../nbs/planner/03_trace.ipynb #0565a686
 def _record(
     fake: FakeModel,
     kernels: KernelConfig,
@@ -166,9 +173,8 @@ def _record(
         recorder = _Recorder([*tensors_of(tuned_model), *gradients], kernels.gpu)
         until.enter_context(patch.object(_head, "head_chunk", _repeating(_head.head_chunk)))
         until.enter_context(patch.object(_tiles, "tile_rows", lambda *sizes: tile_rows(*sizes)[:2]))  # all are alike
-        # The packed experts hold as much however the tokens are routed, so one stands for all.
-        until.enter_context(patch.object(_experts, "expert_counts", lambda rows, n: [len(rows)] + [0] * (n - 1)))
-        if kernels.gpu and fake.dtype != torch.bfloat16:  # older cards' way with unpacked experts keeps their inputs
+        until.enter_context(patch.object(_experts, "expert_counts", partial(_counts, kernels.has("expert_bands"))))
+        if fake.is_on_older_card:  # their way with unpacked experts keeps their inputs
             until.enter_context(patch.object(moe, "_can_use_grouped_mm", lambda *_: False, create=True))
         edges = _Edges(fake, recorder)
         for index, layer in enumerate(fake.layers):
@@ -216,7 +222,7 @@ def _kernel_choices(fake: FakeModel, best: KernelConfig) -> list[KernelConfig]:
         return [suited, padded]
     return [padded]
 
-# %% ../../nbs/planner/03_trace.ipynb #5d3076e8
+# %% ../../nbs/planner/03_trace.ipynb #0b6ef51b
 class Tracer:
     "Works out what a step of `fake` holds beside its weights and optimiser state."
 
@@ -247,7 +253,7 @@ class Tracer:
     ) -> tuple[Counter[str], int]:
         rows = demand.rows(fit.micro_tokens, padded=not kernels.has("flat_rows"))
 
-        chunk = head_rows(kernels, fit, is_trained=False)
+        chunk = head_rows(kernels, fit)
 
         def spans(layer: int) -> dict[tuple[str, int], _Span]:
             key = rows, demand.trained_share, layer < fit.recompute, fit.tile_tokens, accumulating, chunk

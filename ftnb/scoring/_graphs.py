@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Graphs']
 
-# %% ../../nbs/scoring/07_graphs.ipynb #b915b0ee
+# %% ../../nbs/scoring/07_graphs.ipynb #134ac110
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from .._errors import Notify
 from ._inputs import MicroBatch
 from ._log_probs import LogProbModel, Scores
 from ._memory_settings import MemorySettings, is_out_of_memory
-from ._padding import PaddedRow, Room, Shape
+from ._padding import Buffers, Room, Shape, buffers_for
 
 # %% ../../nbs/scoring/07_graphs.ipynb #63aa26b1
 @cache
@@ -71,14 +71,14 @@ class _Mode:
     temperature: float
     memory: MemorySettings
 
-# %% ../../nbs/scoring/07_graphs.ipynb #0c183b1e
-def _scores(model: LogProbModel, row: PaddedRow, mode: _Mode) -> Scores:
+# %% ../../nbs/scoring/07_graphs.ipynb #cecd8ff2
+def _scores(model: LogProbModel, row: Buffers, mode: _Mode) -> Scores:
     scores: Scores = model(row.batch(), row.weights if mode.has_weights else None, mode.temperature, mode.memory)
     return scores
 
-# %% ../../nbs/scoring/07_graphs.ipynb #19c02d57
+# %% ../../nbs/scoring/07_graphs.ipynb #e30cd81c
 class _Graph:
-    def __init__(self, model: LogProbModel, row: PaddedRow, mode: _Mode, pool: Any, gradients: _Gradients | None):
+    def __init__(self, model: LogProbModel, row: Buffers, mode: _Mode, pool: Any, gradients: _Gradients | None):
         self.row = row
         self.mode = mode
         self.gradients = gradients
@@ -119,7 +119,7 @@ class _Replay(torch.autograd.Function):
 # %% ../../nbs/scoring/07_graphs.ipynb #cd6d37ac
 _MOST_GRAPHS = 48
 
-# %% ../../nbs/scoring/07_graphs.ipynb #f233f951
+# %% ../../nbs/scoring/07_graphs.ipynb #8cc4e0e3
 class Graphs:
     "`model`, with micro-batches of up to `graph_tokens` replayed. `on_failure` hears why, if it gives that up."
 
@@ -142,8 +142,9 @@ class Graphs:
             return scores
         mode = _Mode(torch.is_grad_enabled(), weights is not None, self._model.training, temperature, memory)
         graph = self._graph(batch, shape, mode)
-        row = graph.row if graph else PaddedRow(shape, batch.inputs["layout"])
-        row.fill(batch)
+        row = graph.row if graph else buffers_for(shape, batch)
+        if graph:
+            row.fill(batch)
         if weights is not None:
             row.weigh(weights)
         labels = len(batch.targets)
@@ -166,7 +167,7 @@ class Graphs:
     def _shape(self, batch: MicroBatch, memory: MemorySettings) -> Shape | None:
         if not self._works or batch.pictures or batch.inputs["input_ids"].numel() > memory.graph_tokens:
             return None
-        shape = Shape.of(batch)
+        shape = Shape.of(batch, self._model.has_mixers)
         window = getattr(self._model.model.config.get_text_config(), "sliding_window", None)
         if shape and window and window < shape.room.longest and not self._model.kernels.has("flash_attention"):
             return None
@@ -196,6 +197,5 @@ class Graphs:
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         if mode.has_gradients and not self._gradients:
             self._gradients = _Gradients([weight for weight in self._model.parameters() if weight.requires_grad])
-        row = PaddedRow(shape, batch.inputs["layout"])
-        row.fill(batch)
-        return _Graph(self._model, row, mode, self._pool, self._gradients if mode.has_gradients else None)
+        gradients = self._gradients if mode.has_gradients else None
+        return _Graph(self._model, buffers_for(shape, batch), mode, self._pool, gradients)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['KernelName', 'PLAIN', 'KERNELS', 'KernelConfig', 'Target', 'Site', 'Kernel', 'can_replay', 'best_kernels']
 
-# %% ../../nbs/scoring/05_kernels.ipynb #8c1c0526
+# %% ../../nbs/scoring/05_kernels.ipynb #c7813dcd
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any, Literal, Self
 
 import torch
@@ -17,15 +18,17 @@ from transformers.utils import is_flash_attn_2_available
 
 from ..hardware._machine import Hardware
 from ..kernels._decoder import fuse_layers
+from ..kernels._experts import route_experts
+from ..kernels._flat_mixers import flatten_mixers, has_flat_form
 from ..kernels._layers import lean_layers
 from ..kernels._lora import LeanLora
 from ..kernels._patching import patch_forward
 from ..kernels._scaled import compile_products, is_scaled
 from ..kernels._tiles import in_tiles, tileable
-from ..models.families._family import rope_regime
+from ..models.families._family import rope_regime, stacked_experts
 from ..models.families._known import decoder_layers, family_of
 
-# %% ../../nbs/scoring/05_kernels.ipynb #a2a500be
+# %% ../../nbs/scoring/05_kernels.ipynb #1b9a53e2
 KernelName = Literal[
     "chunked_head",
     "lean_layers",
@@ -36,16 +39,20 @@ KernelName = Literal[
     "flash_attn_package",
     "compiled",
     "fused_layers",
+    "flat_mixers",
+    "flash_linear_attention",
+    "expert_bands",
+    "grouped_experts",
     "adapter_copies",
     "graphs",
 ]
 
-# %% ../../nbs/scoring/05_kernels.ipynb #83e426e9
+# %% ../../nbs/scoring/05_kernels.ipynb #7d393a4c
 @dataclass(frozen=True)
 class KernelConfig:
     "Which kernels are in use."
 
-    names: frozenset[KernelName] = frozenset({"chunked_head", "lean_layers", "tiles", "flat_rows"})
+    names: frozenset[KernelName] = frozenset({"chunked_head", "lean_layers", "tiles", "flat_rows", "flat_mixers"})
     gpu: bool = False  # sizes that suit a GPU
 
     def has(self, name: KernelName) -> bool:
@@ -64,7 +71,11 @@ class KernelConfig:
 
     def suiting(self, model: Any) -> Self:
         "The same without those that `model` is known not to allow."
-        return self.without(*(kernel.name for kernel in self.entries() if not kernel.suits(model)))
+        suited = self
+        for kernel in self.entries():
+            if suited.has(kernel.name) and not kernel.suits(model, suited):
+                suited = suited.without(kernel.name)
+        return suited
 
     def entries(self) -> list["Kernel"]:
         "In the table's order."
@@ -73,7 +84,7 @@ class KernelConfig:
 # %% ../../nbs/scoring/05_kernels.ipynb #033882d0
 PLAIN = KernelConfig(frozenset())
 
-# %% ../../nbs/scoring/05_kernels.ipynb #5b5628da
+# %% ../../nbs/scoring/05_kernels.ipynb #10fa643c
 @dataclass(frozen=True)
 class Target:
     "What a model is to be computed on."
@@ -83,6 +94,7 @@ class Target:
     compile: bool = False
     graphs: bool = False
     sharded: bool = False
+    is_long: bool = False  # enough to repay minutes of compiling
 
     @property
     def gpu(self) -> bool:
@@ -91,6 +103,11 @@ class Target:
     @property
     def has_flash(self) -> bool:
         return self.gpu and self.hardware.native_bf16 and self.dtype != torch.float32
+
+    @property
+    def has_grouped_product(self) -> bool:
+        "On other cards, torch's is a loop that reads the counts."
+        return self.gpu and all(gpu.capability[0] in (9, 10) for gpu in self.hardware.gpus)
 
 # %% ../../nbs/scoring/05_kernels.ipynb #59be491f
 @dataclass
@@ -111,14 +128,14 @@ class Site:
     def compiled(self) -> bool:
         return self.kernels.has("compiled")
 
-# %% ../../nbs/scoring/05_kernels.ipynb #00ff9a56
+# %% ../../nbs/scoring/05_kernels.ipynb #8d709a94
 @dataclass(frozen=True)
 class Kernel:
     name: KernelName
     plain_twin: str | None  # for the notice, how a model trains without it; None if that is no slower
     needs: tuple[KernelName, ...] = ()
     available: Callable[[Target], bool] = lambda target: True
-    suits: Callable[[Any], bool] = lambda model: True
+    suits: Callable[[Any, KernelConfig], bool] = lambda model, kernels: True  # given the kernels before it
     put_in: Callable[[Site], None] = lambda site: None  # one that replaces no module is read by `LogProbModel`
 
 # %% ../../nbs/scoring/05_kernels.ipynb #f8b56239
@@ -126,22 +143,33 @@ def _tile(site: Site) -> None:
     for module in tileable(site.model.get_decoder()):
         patch_forward(module, partial(in_tiles, module, module.forward, site.tile_tokens), site.until)
 
-# %% ../../nbs/scoring/05_kernels.ipynb #b5fd9f13
-def can_replay(model: Any) -> bool:
-    text = model.config.get_text_config()
-    family = family_of(model.config)
-    layers = decoder_layers(model)
-    regime = rope_regime(model.config)
-    obstacles = [
-        any(family.mixers(layer) for layer in layers),
-        any(hasattr(module, "experts") or hasattr(module, "sinks") for layer in layers for module in layer.modules()),
-        any(getattr(text, name, None) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")),
-        getattr(model, "is_loaded_in_8bit", False),
-        regime(1) != regime(2**40),
-    ]
-    return not any(obstacles)
+# %% ../../nbs/scoring/05_kernels.ipynb #19753dd1
+def _has_fixed_layers(model: Any, kernels: KernelConfig) -> bool:
+    family, layers = family_of(model.config), decoder_layers(model)
+    modules = [module for layer in layers for module in layer.modules()]
+    mixers = [mixer for layer in layers for mixer in family.mixers(layer)]
+    if mixers and not (kernels.has("flat_mixers") and all(map(has_flat_form, mixers))):
+        return False
+    if any(hasattr(module, "experts") for module in modules) and not kernels.has("grouped_experts"):
+        return False
+    return not any(hasattr(module, "sinks") for module in modules)
 
-# %% ../../nbs/scoring/05_kernels.ipynb #16f0d4aa
+# %% ../../nbs/scoring/05_kernels.ipynb #260fbbeb
+def can_replay(model: Any, kernels: KernelConfig) -> bool:
+    if family_of(model.config).padded:  # it has no attention, and needs no mask
+        return True
+    text = model.config.get_text_config()
+    settings = "attn_logit_softcapping", "attention_dropout", "attn_pdrop", "output_router_logits"
+    regime = rope_regime(model.config)
+    return (
+        kernels.has("efficient_attention")
+        and _has_fixed_layers(model, kernels)
+        and not any(getattr(text, name, None) for name in settings)
+        and not getattr(model, "is_loaded_in_8bit", False)
+        and regime(1) == regime(2**40)
+    )
+
+# %% ../../nbs/scoring/05_kernels.ipynb #8525eb6d
 KERNELS = (
     Kernel("chunked_head", "on the plain path, in padded batches"),
     Kernel(
@@ -155,7 +183,7 @@ KERNELS = (
         "flat_rows",
         "on the plain path, in padded batches",
         needs=("chunked_head",),
-        suits=lambda model: not family_of(model.config).padded,
+        suits=lambda model, kernels: not family_of(model.config).padded,
     ),
     Kernel(
         "efficient_attention",
@@ -189,17 +217,45 @@ KERNELS = (
         put_in=lambda site: fuse_layers(site.model.get_decoder(), site.lora, site.compiled, site.until),
     ),
     Kernel(
+        "flat_mixers",
+        "with its recurrent layers a sequence at a time",
+        needs=("lean_layers", "flat_rows"),
+        suits=lambda model, kernels: any(map(has_flat_form, model.modules())),
+        put_in=lambda site: flatten_mixers(site.model, site.lora, site.until),
+    ),
+    Kernel(
+        "flash_linear_attention",
+        "without flash-linear-attention",
+        needs=("flat_mixers",),
+        available=lambda target: target.has_flash and target.is_long and find_spec("fla") is not None,
+        suits=lambda model, kernels: any(type(part).__name__.endswith("GatedDeltaNet") for part in model.modules()),
+    ),
+    Kernel(
+        "expert_bands",
+        "with its experts one at a time",
+        needs=("chunked_head",),
+        available=lambda target: target.gpu,
+        suits=lambda model, kernels: bool(stacked_experts(model)),
+        put_in=lambda site: route_experts(site.model, site.kernels.names, site.until),
+    ),
+    Kernel(
+        "grouped_experts",
+        "with its experts in bands",
+        needs=("expert_bands",),
+        available=lambda target: target.dtype == torch.bfloat16 and target.has_grouped_product,
+    ),
+    Kernel(
         "adapter_copies",
         "without 16-bit copies of its adapters",
         needs=("lean_layers",),
         available=lambda target: target.gpu and target.dtype != torch.float32 and not target.sharded,
-        suits=lambda model: not is_scaled(model),
+        suits=lambda model, kernels: not is_scaled(model),
         put_in=lambda site: site.lora.keep_copies(site.model.get_decoder()),
     ),
     Kernel(
         "graphs",
         "without CUDA graphs",
-        needs=("efficient_attention",),
+        needs=("chunked_head",),
         available=lambda target: target.gpu and target.graphs and not target.sharded,
         suits=can_replay,
     ),

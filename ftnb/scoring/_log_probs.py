@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scores', 'head_rows', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #c3c27b1e
+# %% ../../nbs/scoring/03_log_probs.ipynb #c8016de0
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,7 +24,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..data._groups import Example
 from ..kernels._attention import ATTENTION, PADDED_ATTENTION, without_cudnn_attention
 from ..kernels._head import Head, chunked_log_probs
-from ..kernels._mixers import with_mixers_apart
+from ..kernels._mixers import with_mixers
 from ..kernels._offload import frozen_tables, looked_up_on_host, offloading
 from ..kernels._patching import patch_forward
 from ..kernels._scaled import is_scaled
@@ -62,20 +62,21 @@ def _trained_outside(module: nn.Module, others: list[nn.Module]) -> list[nn.Para
     below = [p for child in module.children() if child not in others for p in _trained_outside(child, others)]
     return list(dict.fromkeys(p for p in [*module.parameters(recurse=False), *below] if p.requires_grad))
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #ecac9744
-def head_rows(kernels: KernelConfig, memory: MemorySettings, is_trained: bool) -> int:
+# %% ../../nbs/scoring/03_log_probs.ipynb #4823bab6
+def head_rows(kernels: KernelConfig, memory: MemorySettings, is_trained: bool = False, is_scaled: bool = False) -> int:
     "How many labels go through the head at once: up to a quarter of a micro-batch."
     least = 512 if is_trained else 256
     if not kernels.has("compiled") or memory.tile_tokens:
         return least
-    return max(least, min(memory.micro_tokens // 1024 * 256, 1024))
+    rows = min(memory.micro_tokens // 1024 * 256, 1024)
+    return max(least, rows // 2 if is_scaled else rows)  # scaled logits are in fp32
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #0fc08525
 def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #15ffb81f
+# %% ../../nbs/scoring/03_log_probs.ipynb #b42b5966
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -102,7 +103,7 @@ class LogProbModel(nn.Module):
         for kernel in kernels.entries():
             kernel.put_in(site)
         for index, layer in enumerate(self.layers):
-            forward = partial(with_mixers_apart, layer.forward, mixers[index]) if mixers[index] else layer.forward
+            forward = partial(with_mixers, layer.forward, mixers[index]) if mixers[index] else layer.forward
             patch_forward(layer, partial(self._layer, index, forward), self._until)
         self._own_attention = self._text.config._attn_implementation
         has_sdpa = self._own_attention == "sdpa" and bare._can_set_attn_implementation()
@@ -158,7 +159,7 @@ class LogProbModel(nn.Module):
         `weights` are the loss's gradient with respect to the log-probabilities, where that is known beforehand.
         """
         self._memory = memory
-        with self._computing():
+        with self.computing():
             if batch.pictures:
                 batch = replace(batch, inputs=batch.inputs | vision_of(self.model).embeddings(batch.pictures))
             scores = (
@@ -178,7 +179,7 @@ class LogProbModel(nn.Module):
 
     def decode(self, **inputs: Any) -> Any:
         "The model's own forward pass, for sampling inside `generating`. `pictures` are the keys of those in it."
-        with self._computing():
+        with self.computing():
             keys = inputs.pop("pictures", None)
             return self.model(**inputs, **vision_of(self.model).embeddings(keys) if keys else {})
 
@@ -198,7 +199,8 @@ class LogProbModel(nn.Module):
         finally:
             self._text.set_attn_implementation(before)
 
-    def _computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[Any]:
+        "For the block, the model's modules compute in its precision."
         for rotary in self._dynamic:
             _forget_lengths(rotary)
         kind = "cuda" if self.device.type == "cuda" else "cpu"
@@ -226,7 +228,7 @@ class LogProbModel(nn.Module):
         del output
 
         def finish(rows: Tensor, **others: Any) -> Any:
-            with self._computing():  # the backward pass may call this too
+            with self.computing():  # the backward pass may call this too
                 return _after_backbone(self.model, backbone, kind(last_hidden_state=rows[None], **others))
 
         def logits(rows: Tensor) -> Tensor:
@@ -234,6 +236,7 @@ class LogProbModel(nn.Module):
             return output if temperature == 1 else output / temperature
 
         trained = _trained_outside(self.model, [backbone, *self._towers])
-        head = Head(logits, trained, head_rows(self.kernels, self._memory, bool(trained)), self.kernels.has("compiled"))
+        rows = head_rows(self.kernels, self._memory, bool(trained), self.scaled)
+        head = Head(logits, trained, rows, self.kernels.has("compiled"))
         scores = chunked_log_probs(head, hidden, batch.targets, weights)
         return Scores(*scores, finish(hidden[:1], router_logits=routing).get("aux_loss") if routing else None)

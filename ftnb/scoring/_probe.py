@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unusual_layers', 'left_out', 'choose_kernels']
 
-# %% ../../nbs/scoring/04_probe.ipynb #0938bdd1
+# %% ../../nbs/scoring/04_probe.ipynb #175f7c48
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +20,8 @@ from .._errors import Notify
 from ..data._groups import IGNORE, Example
 from ..kernels._attention import Unsupported, one_launch_kernel
 from ..kernels._compile import COMPILE_FAILURES
+from ..kernels._flat_mixers import stock_rule_in_plain_torch
+from ..kernels._mixers import mix_apart
 from ..kernels._one_launch import attention_error
 from ..models._load import Model
 from ..models.families._known import decoder_layers, family_of
@@ -145,7 +147,25 @@ def _check_attention(name: KernelName, tuned: LogProbModel, trial: _Trial) -> st
                 return "this card's kernel gives other numbers"
     return None
 
-# %% ../../nbs/scoring/04_probe.ipynb #3b543f56
+# %% ../../nbs/scoring/04_probe.ipynb #3e96fb4f
+@torch.enable_grad()
+def _check_mixers(tuned: LogProbModel, trial: _Trial) -> str | None:
+    rows = [np.r_[:200], np.r_[:70, 300:400]]  # only their layout is used
+    layout = tuned.batch([Example(ids, ids) for ids in rows]).inputs["layout"]
+    width = tuned.model.config.get_text_config().hidden_size
+    x = torch.randn(1, len(layout.ids), width, generator=torch.Generator().manual_seed(0))
+    x = x.to(tuned.device, torch.float32 if tuned.scaled else tuned.dtype).requires_grad_()
+    mixers: Any = {type(module): module for module in tuned.modules() if hasattr(module, "flat_forward")}
+    for mixer in mixers.values():
+        with tuned.computing():
+            outputs = mixer.flat_forward(x[0], layout.chunks, layout), mix_apart(mixer.forward, layout, x)[0]
+        gradients = [torch.autograd.grad(output, x, torch.ones_like(output))[0] for output in outputs]
+        for found, expected in (outputs, gradients):
+            if (found - expected).float().norm() > (0.1 if trial.rounds else 1e-3) * expected.float().norm():
+                return "its states differ"
+    return None
+
+# %% ../../nbs/scoring/04_probe.ipynb #022b195a
 def _check_graphs(tuned: LogProbModel, trial: _Trial) -> str | None:
     failures: list[str] = []
     graphs = Graphs(tuned, failures.append)
@@ -166,7 +186,7 @@ def _check_graphs(tuned: LogProbModel, trial: _Trial) -> str | None:
         with torch.random.fork_rng([tuned.device]):
             tuned.train(bool(trial.watched))
             eager = result(trial.examples)
-            result([Example(example.ids[::-1], example.ids[::-1]) for example in trial.examples[:2]])
+            result([Example(np.r_[one.ids[:4], one.ids[:4:-1]], one.labels[:-1]) for one in trial.examples])
             replayed = result(trial.examples)
     finally:
         tuned.eval()
@@ -174,13 +194,14 @@ def _check_graphs(tuned: LogProbModel, trial: _Trial) -> str | None:
         graphs.release()
     return failures[0] if failures else trial.objection(replayed, eager)
 
-# %% ../../nbs/scoring/04_probe.ipynb #a06769d9
+# %% ../../nbs/scoring/04_probe.ipynb #08c1ab2e
 _CHECKS: dict[KernelName, Callable[[LogProbModel, _Trial], str | None]] = {
     "efficient_attention": partial(_check_attention, "efficient_attention"),
     "flash_attention": partial(_check_attention, "flash_attention"),
     "chunked_head": _check_head,
     "flat_rows": _check_flat_rows,
     "tiles": _check_tiles,
+    "flat_mixers": _check_mixers,
     "graphs": _check_graphs,
 }
 
@@ -224,14 +245,14 @@ def left_out(name: KernelName, reason: str, notify: Notify) -> None:
     if plain_twin:
         notify(f"This model trains {plain_twin}: {reason}. It learns the same, more slowly.")
 
-# %% ../../nbs/scoring/04_probe.ipynb #37241e71
+# %% ../../nbs/scoring/04_probe.ipynb #3cbf63a8
 def choose_kernels(
     model: Model, dtype: torch.dtype, best: KernelConfig, tokens: np.ndarray, notify: Notify, training: bool = True
 ) -> KernelConfig:
     "Those of `best` that compute what `model` itself does on pieces of `tokens`. `training` compares gradients too."
     model.eval()
     hoped = best.suiting(model)
-    with _nonzero_adapters(model):
+    with _nonzero_adapters(model), stock_rule_in_plain_torch(model):
         trial = _trial(model, dtype, tokens, training and (best.gpu or best.has("compiled")))
         passed = replace(PLAIN, gpu=best.gpu)
         if not trial.expected.log_probs.isfinite().all():
@@ -240,7 +261,7 @@ def choose_kernels(
             for kernel in hoped.entries()[len(passed.names) :]:
                 if objection := _objection(model, dtype, passed.adding(kernel.name), trial):
                     left_out(kernel.name, objection, notify)
-                    hoped = hoped.without(kernel.name)
+                    hoped = hoped.without(kernel.name).suiting(model)
                     break
                 passed = passed.adding(kernel.name)
     return hoped

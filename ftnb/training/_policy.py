@@ -109,7 +109,7 @@ def _metrics(
         for pair in zip(groups, scores, strict=True)
     ]
 
-# %% ../../nbs/training/02_policy.ipynb #b6c57560
+# %% ../../nbs/training/02_policy.ipynb #ad252ce2
 class ModelPolicy:
     "`model` as objectives use it. `reference` holds its trained weights from before the first step."
 
@@ -257,7 +257,7 @@ class ModelPolicy:
                 loss = (output.log_probs * known).sum()
             if output.aux_loss is not None:
                 loss = loss + output.aux_loss * per_label * len(batch.targets)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             found.update({place: SequenceScores(one.log_probs.detach(), one.correct) for place, one in own.items()})
             self._computed += batch.inputs["input_ids"].numel()
             replays.append(self._graphs.replayed)

@@ -33,7 +33,7 @@ from ..scoring._memory_settings import MemorySettings, free_memory
 from ..scoring._probe import choose_kernels
 from ._policy import ModelPolicy
 
-# %% ../../nbs/training/05_setup.ipynb #06998367
+# %% ../../nbs/training/05_setup.ipynb #6b065a67
 @dataclass(frozen=True)
 class Setup:
     "How a model is held and trained, with nothing left to choose."
@@ -46,6 +46,7 @@ class Setup:
     cpu_offload: bool = False
     needs_reference: bool = False
     compile: bool = False
+    is_long: bool = False  # the run is long enough to repay minutes of compiling
 
     @property
     def sharded(self) -> bool:
@@ -55,7 +56,7 @@ class Setup:
         "Those to hope for, before the probe."
         if not self.tuned:
             return PLAIN
-        return best_kernels(Target(hardware, self.model.dtype, self.compile, graphs, self.sharded))
+        return best_kernels(Target(hardware, self.model.dtype, self.compile, graphs, self.sharded, self.is_long))
 
 # %% ../../nbs/training/05_setup.ipynb #0ef289f0
 @dataclass(frozen=True)

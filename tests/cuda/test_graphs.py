@@ -107,12 +107,15 @@ def test_a_model_that_reads_a_value_trains_without_graphs():
     model = adapted(tiny_model().cuda(), dropout=0.1)
     model.get_decoder().layers[1].mlp.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
     kernels, (notice,) = probed(model)
-    assert kernels == best_on(CARD).without("graphs") and "without CUDA graphs: one couldn't be captured" in notice
+    assert (
+        kernels == best_on(CARD).suiting(model).without("graphs")
+        and "without CUDA graphs: one couldn't be captured" in notice
+    )
     held = torch.rand(2**26, device=CARD)
     del held
     free_memory()
     assert torch.cuda.memory_reserved() < 2**28
-    assert probed(adapted(tiny_model().cuda(), dropout=0.1)) == (best_on(CARD), [])
+    assert probed(adapted(tiny_model().cuda(), dropout=0.1)) == (best_on(CARD).suiting(model), [])
 
 
 def test_a_graph_that_freezes_something_is_left_out():
@@ -132,7 +135,7 @@ def test_a_graph_that_freezes_something_is_left_out():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "graph", Skewed)
         kernels, (notice,) = probed(model)
-    assert kernels == best_on(CARD).without("graphs") and "log-probabilities differ" in notice
+    assert kernels == best_on(CARD).suiting(model).without("graphs") and "log-probabilities differ" in notice
 
 
 def test_a_capture_that_fails_in_the_middle_of_a_run_costs_a_notice(settings, assert_same_run, monkeypatch):

@@ -1,8 +1,18 @@
 """torch's two attention kernels for sequences of any lengths, written out, with their faults and limits."""
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+
+@contextmanager
+def with_autograd():
+    """Inside a kernel, the dispatcher has switched off everything above it."""
+    autocast = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{kind}")) for kind in ("CPU", "CUDA")]
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast[0] | autocast[1]):
+        yield
 
 
 def _attend(query, key, value, query_ends, key_ends, scale, window):
@@ -37,15 +47,7 @@ def _backward(grad_output, inputs, bounds, scale, window):
     if inputs[0].is_meta:
         return [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in inputs]
     _require_bounds(*inputs[:2], *bounds)
-    without_autograd = torch._C._dispatch_tls_local_exclude_set()
-    for key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
-        without_autograd = without_autograd.remove(getattr(torch._C.DispatchKey, key))
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), without_autograd),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-        torch.autocast("cpu", enabled=False),
-        torch.enable_grad(),
-    ):
+    with with_autograd(), saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor), torch.enable_grad():
         wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
         gradients = torch.autograd.grad(_attend(*wide, *bounds[:2], scale, window), wide, grad_output.float())
     return [gradient.to(grad_output.dtype).contiguous() for gradient in gradients]
