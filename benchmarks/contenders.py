@@ -39,7 +39,7 @@ class Course:
     model: str
     rows: list[dict]
     batch: int
-    quant: str
+    quant: str  # none or 4bit; for ftnb alone, full trains every weight instead
     precision: str
 
 
@@ -71,7 +71,8 @@ def _ftnb(contender: Contender, course: Course, after_step: Callable, place: str
     ftnb.train(
         objective=objective,
         preference={"rewards": reward, "max_new_tokens": NEW_TOKENS} if objective == "grpo" else {},
-        model={"name": course.model, "quant": course.quant, "precision": course.precision},
+        method="full" if course.quant == "full" else "lora",
+        model={"name": course.model, "quant": course.quant.replace("full", "none"), "precision": course.precision},
         data={"path": course.rows, "shuffle": False, "eval_size": 0, "max_length": 4096},
         train={"batch_size": course.batch, "epochs": 1, "lr": RATE, "schedule": "constant", "warmup": 0, "seed": SEED},
         fit={"devices": 1, "micro_tokens": contender.micro_batch, "recompute": recompute} | contender.fit,

@@ -3,6 +3,8 @@
 from transformers import AutoConfig, PreTrainedConfig
 from workloads import SHARED
 
+import ftnb.models.wersa._model  # noqa: F401
+
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
 LISTED = {
@@ -14,6 +16,7 @@ LISTED = {
         (6144, 16384, 56, 48, 8),
     ),
     "1b": ({"model_type": "mistral", "vocab_size": 32768, "sliding_window": None}, (2048, 8192, 16, 32, 8)),
+    "wersa": ({"model_type": "wersa"}, (1600, 6400, 20, 32, 32)),
     "tiny": (QWEN3 | {"vocab_size": 49152, "head_dim": 16}, (64, 128, 2, 4, 2)),
 }
 

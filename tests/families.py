@@ -45,6 +45,11 @@ FAMILIES = {
         {"rope_parameters": MROPE | {"mrope_section": [4, 2, 2]}},
         {"vision_config": QWEN_VIT | {"deepstack_visual_indexes": [0]}},
     ),
+    "qwen2_5_vl": (
+        "qwen2_5_vl_text",
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+        {"vision_config": QWEN_VIT | {"depth": 2, "fullatt_block_indexes": [1], "patch_size": 16, "window_size": 64}},
+    ),
     "gemma3n": (
         "gemma3n_text",
         SHARING | {"laurel_rank": 8, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},

@@ -24,6 +24,7 @@ GEMMA_TOKENS = {"image_token": "<soft>", "boi_token": "<start_of_image>", "eoi_t
 PROCESSORS = {
     "qwen3_vl": QWEN,
     "qwen3_5": QWEN,
+    "qwen2_5_vl": QWEN,
     "gemma3": (
         GEMMA_TOKENS,
         "<start_of_image>",

@@ -1,13 +1,17 @@
 """How a run fits never changes what it learns. cuda/test_equality_on_cuda.py runs these with another `device`."""
 
 import copy
+import shutil
+import sys
 from contextlib import closing
 from dataclasses import replace
 from functools import wraps
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from families import published_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stock import (
@@ -22,12 +26,16 @@ from stock import (
     take_gradients,
 )
 from transformers import modeling_flash_attention_utils
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftnb import Config
 from ftnb.data._groups import Example
+from ftnb.kernels._compile import COMPILE_FAILURES
+from ftnb.kernels._tree import PackedLayout
 from ftnb.models._load import load_model
 from ftnb.models._spec import DTYPES
 from ftnb.models._tiny import save_tiny, tiny_model
+from ftnb.models._towers import drop_towers
 from ftnb.scoring._kernels import PLAIN, KernelConfig
 from ftnb.scoring._log_probs import LogProbModel
 from ftnb.scoring._memory_settings import MemorySettings
@@ -417,3 +425,75 @@ def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):
     gradients = take_gradients(model)
     assert len(gradients) == 28
     assert {gradient.device.type for gradient in gradients.values()} == {"meta"}
+
+
+HYBRIDS = {"qwen3_5": {}, "lfm2": {}, "granitemoehybrid": {"mamba_n_groups": 2, "time_step_limit": (0.01, 1.5)}}
+
+
+def remembering(model):
+    """A random model's states fade within a few tokens, which would hide how they pass between chunks."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-5)
+    return model
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_state_is_inherited_along_a_tree(family, method, device, tuned):
+    model = remembering(drop_towers(published_model(family, **HYBRIDS[family]))).to(device)
+    model = adapted(model) if method == "lora" else model
+    kernels, notices = probed(model, tuned)
+    assert kernels.has("flat_mixers") and not notices
+    fits = [MemorySettings(2**15, 0), MemorySettings(700, 2, graph_tokens=700)]
+    assert_equal_at_every_fit(model, kernels, branching(3, 4, 150), fits)
+
+
+def test_a_tree_of_many_short_branches_takes_its_mixers_apart(device, tuned):
+    model = adapted(remembering(drop_towers(published_model("qwen3_5")))).to(device)
+    examples = examples_of([2] * 60, prefix=70)
+    assert PackedLayout(examples, device).chunks is None
+    assert_equal_at_every_fit(model, tuned.suiting(model), examples, [MemorySettings(4096, 0, graph_tokens=4096)])
+
+
+def test_a_mixer_that_loses_its_state_between_chunks_is_left_out(monkeypatch, device, tuned):
+    model = adapted(remembering(drop_towers(published_model("qwen3_5")))).to(device)
+    monkeypatch.setattr("ftnb.kernels._recurrences._add_carried", lambda *_: None)
+    kernels, (notice,) = probed(model, tuned)
+    assert kernels.has("flat_rows") and not kernels.has("flat_mixers") and "a sequence at a time" in notice
+
+
+def test_flash_linear_attention_is_given_whole_sequences(monkeypatch):
+    """The package needs a GPU. This stands in for its kernel, with transformers' rule."""
+    lengths = []
+
+    def rule(q, k, v, g, beta, scale, cu_seqlens):
+        assert (q.dtype, g.dtype, len(q)) == (torch.bfloat16, torch.float32, 1)
+        lengths.append(cu_seqlens.diff().tolist())
+        parts = zip(*(x.float().split(lengths[-1], 1) for x in (q, k, v, g, beta)), strict=True)
+        outputs = [modeling_qwen3_5.torch_chunk_gated_delta_rule(*part)[0] for part in parts]
+        return (torch.cat(outputs, 1) * scale * q.shape[-1] ** 0.5).bfloat16(), None
+
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=rule))
+    model, examples = adapted(remembering(drop_towers(published_model("qwen3_5")))).eval(), examples_of([90, 40], 30)
+    expected = stock_step(model, examples)
+    with closing(LogProbModel(model, torch.float32, KernelConfig().adding("flash_linear_attention"))) as computed:
+        assert_same_step(our_step(model, computed, examples, MemorySettings(4096, 0)), expected, tolerance=0.03)
+    assert [sorted(each) for each in lengths] == [[70, 120]]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "smollm3", "granite", "mixtral"])
+def test_the_fused_layers_as_they_are_written(kind):
+    """Uncompiled, so that no GPU is needed."""
+    model = adapted(tiny_model(kind, **{"smollm3": {"no_rope_layer_interval": 2}}.get(kind, TUNED.get(kind, {}))))
+    assert_equal_at_every_fit(model, KernelConfig().adding("fused_layers", "adapter_copies"), fits=FITS[2:])
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU takes g++")
+def test_a_compiled_model_is_compiled_once_for_every_length():
+    model, kernels = adapted(tiny_model("qwen3")), KernelConfig().adding("compiled", "fused_layers")
+    assert probed(model, kernels) == (kernels.suiting(model), [])
+    assert_equal_at_every_fit(model, kernels, fits=FITS[1:2])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([1500])])
+    assert not COMPILE_FAILURES

@@ -234,6 +234,29 @@ def test_experts_in_nf4_are_those_of_bitsandbytes(family, device):
         assert_same_step(step, expected)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_many_experts_at_once_learn_what_they_do_one_at_a_time(family, precision, device):
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("ftnb computes in fp16 on a card without native bf16")
+    count = {"num_experts" if family == "qwen3_moe" else "num_local_experts": 48}
+    own = spec(save_published("base", published_model(family, **count)), quant="4bit", precision=precision)
+    model, steps = stirred(load_model(own, device)).eval(), []
+    alone = best_on(device, own.dtype).suiting(model).without("expert_bands", "graphs")
+    ways = [alone, alone.adding("expert_bands")]
+    if precision == "bf16":
+        ways.append(
+            ways[1].adding("grouped_experts", "graphs").suiting(model)
+            if alone.gpu
+            else ways[1].adding("grouped_experts")
+        )
+    for kernels in ways:
+        with closing(LogProbModel(model, own.dtype, kernels)) as computed:
+            steps.append(our_step(model, computed, EXAMPLES, MemorySettings(4096, 1, graph_tokens=4096)))
+    for step in steps[1:]:
+        assert gradient_error(step, steps[0]) < {"fp32": 1e-5, "fp16": 0.03, "bf16": 0.15}[precision]
+
+
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen2_moe"])
 def test_experts_share_the_rank_also_beside_a_shared_expert(kind, device):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_hidden_layers": 3}

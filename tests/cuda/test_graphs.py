@@ -227,3 +227,18 @@ def test_a_step_waits_for_the_card_once(settings, monkeypatch):
     with Watcher():
         ftnb.train(file, listeners=[listen])
     assert waits[1:4] == [1, 1, 1]
+
+
+def test_wersa_is_pretrained_through_graphs(settings, assert_same_run, tiny):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64, "dropout": 0}
+    model = {
+        "name": "wersa",
+        "tokenizer": tiny,
+        "overrides": sizes | {"wersa_random_features": 32},
+        "precision": "fp32",
+    }
+    rows = [{"text": " ".join(map(str, range(n)))} for n in range(20, 54)]
+    file = settings(rows, method="scratch", model=model, data={"max_length": 100}, train={"steps": 6, "lr": 1e-4})
+    fast = ftnb.train(file, fit={"graphs": True, "compile": True})
+    assert [step["replayed"] for step in fast.metrics()] == [False] + [True] * 5
+    assert_same_run(fast, ftnb.train(file, run={"output": "plain"}))

@@ -77,7 +77,7 @@ _GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
 _GEMMA_3N = replace(_GEMMA, unquantised=r"altup\.\w+_coefs$|embed_(vision|audio)\.")
 _QWEN_3_5 = ModelFamily(overflows_fp16=True)
 
-# %% ../../../nbs/models/families/01_known.ipynb #ec20b007
+# %% ../../../nbs/models/families/01_known.ipynb #eab5efc8
 FAMILIES = {
     **dict.fromkeys(_BY_POSITION.split(), ModelFamily(separates_by_position=True)),
     "gemma3": replace(_GEMMA, sight=_GEMMA_3_SIGHT),
@@ -97,6 +97,7 @@ FAMILIES = {
     "mistral3": ModelFamily(sight=_MISTRAL_SIGHT),
     "phi3": ModelFamily(separates_by_position=True, gguf="phi3"),
     "qwen2": ModelFamily(separates_by_position=True, gguf="qwen2"),
+    "qwen2_5_vl": ModelFamily(sight=replace(_QWEN_SIGHT, processor="qwen2_5_vl.Qwen2_5_VLProcessor")),
     "qwen3": ModelFamily(separates_by_position=True, gguf="qwen3"),
     "qwen3_5": replace(_QWEN_3_5, sight=_QWEN_SIGHT),
     "qwen3_5_text": replace(_QWEN_3_5, gguf="qwen35"),
