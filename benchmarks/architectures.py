@@ -49,7 +49,6 @@ SETTINGS = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "mamba2": {"num_heads": 8},
-    "mllama": {"cross_attention_layers": [5]},
 }
 
 
@@ -58,14 +57,18 @@ def candidates(kind: str):
     stock = AutoConfig.for_model(kind).get_text_config(decoder=True)
     present = stock.to_dict()
     sizes = {name: size for name, size in SIZES.items() if isinstance(present.get(name), int)}
+    unset = {name: size for name, size in SIZES.items() if name in present and present[name] is None}
     tokens = {name: 0 for name in ("pad_token_id", "bos_token_id", "eos_token_id") if name in present}
     if "is_decoder" in present:
         tokens["is_decoder"] = True
+    if present.get("max_position_embeddings", 512) in range(1, 512):
+        tokens["max_position_embeddings"] = 512
     for layers in ({name: 6 for name in LAYERS if name in present}, {}):
         for kept in ((), ("head_dim",), ("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")):
             changes = {name: size for name, size in sizes.items() if name not in kept} | tokens | layers
-            with suppress(Exception):
-                yield type(stock)(**changes | SETTINGS.get(kind, SETTINGS.get(stock.model_type, {})))
+            for more in ({}, unset):
+                with suppress(Exception):
+                    yield type(stock)(**changes | more | SETTINGS.get(stock.model_type, {}))
 
 
 def tiny(kind: str):

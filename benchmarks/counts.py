@@ -5,6 +5,7 @@ MOCK_T4_DRY=1 tests/cuda/mock_t4/run .venv-cuda/bin/python benchmarks/counts.py 
 Each model is trained by QLoRA in fp16 on one step of 8 real rows, three times over. The second step's kernels and bytes
 are counted, as they are captured. Then the third's operator calls from Python are. A compiled function is one kernel,
 and so is an operator on a list of tensors. Bytes are those read and written outside products and attention.
+WORK is one of race.py's, or `picture` for one picture through the model's tower.
 """
 
 import argparse
@@ -20,11 +21,14 @@ from full_size import save_weightless
 from shapes import shape_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from workloads import rows_for
+from transformers import AutoConfig, AutoModelForImageTextToText
+from workloads import SHARED, rows_for
 
 import ftnb
 
-CASES = ["qwen3-4b"]
+CASES = ["qwen3-4b", "qwen2.5-7b", "llama-3.1-8b", "ministral-3-3b", "phi-4", "gemma-3-4b", "gemma-4-E2B"]
+CASES += ["qwen3.5-4b", "qwen3.5-4b:long", "lfm2-1.2b", "granite-4.0-h-1b", "qwen3-vl-4b", "wersa"]
+CASES += ["qwen3-30b-a3b@6", "gpt-oss-20b@6", "qwen3-vl-4b:picture", "gemma-3-4b:picture"]
 PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm", "gemm_4bit", "gemv_4bit")
 LOOK_UPS = ("embedding", "index", "index_select", "gather")  # these read only what they write
 
@@ -41,7 +45,7 @@ def size(tensors: list[torch.Tensor]) -> int:
 class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls = self.kernels = self.bytes = self.waits = 0
+        self.calls = self.kernels = self.bytes = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
@@ -94,8 +98,33 @@ def count(model: str, rows: list[dict], fit: dict) -> tuple[Counter, Counter, di
     raise RuntimeError("training ended before its third step")
 
 
+def picture_for(config) -> dict[str, torch.Tensor]:
+    """Of the one size that the tower takes, or else of 1,024 patches."""
+    if hasattr(config, "image_size"):
+        return {"pixel_values": torch.zeros(1, 3, config.image_size, config.image_size)}
+    width = 3 * config.temporal_patch_size * config.patch_size**2
+    return {"pixel_values": torch.zeros(1024, width), "image_grid_thw": torch.tensor([[1, 32, 32]])}
+
+
+def count_picture(name: str) -> Counter:
+    """A frozen tower reads each picture once in a run."""
+    config = AutoConfig.from_pretrained(SHARED / "shapes" / name)
+    config.text_config.num_hidden_layers = 0
+    with torch.device("cuda"):
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
+    picture = {name: tensor.cuda() for name, tensor in picture_for(config.vision_config).items()}
+    picture["pixel_values"] = picture["pixel_values"].half()
+    with torch.no_grad(), Counter() as counter:
+        model.base_model.get_image_features(**picture)
+    return counter
+
+
 def report(case: str, fit: dict) -> None:
     name, _, work = case.partition(":")
+    if work == "picture":
+        counter = count_picture(name)
+        print(f"{case}: {counter.calls:,} operator calls, {counter.kernels:,} kernels, {counter.bytes / 1e9:.1f} GB")
+        return
     with tempfile.TemporaryDirectory() as folder:
         shape_of(name).save_pretrained(Path(folder, "shape"))
         model = save_weightless(Path(folder, "shape"), f"{folder}/model")

@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, median
@@ -29,7 +29,7 @@ from ftnb.models._tiny import tiny_tokenizer
 
 HEATS = [f"qwen3-4b:4bit:bf16:{work}" for work in ("gsm8k", "short", "policy", "dpo", "long")]
 HEATS += ["qwen3-0.6b:none:bf16:gsm8k", "llama-3.1-8b:4bit:fp16:gsm8k:14.56"]
-LEAD_IN = {"long": 1, "policy": 3, "grpo": 1}  # ftnb's, in steps, where it isn't 24; a peer's is 1
+LEAD_IN = {"long": 1, "policy": 16, "grpo": 1}  # ftnb's, in steps, where it isn't 24; a peer's is 1
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def contenders(heat: Heat, options: argparse.Namespace) -> dict[str, Contender]:
     return {name: contender for name, contender in every.items() if any(part in name for part in options.only)}
 
 
-def start(heat: Heat, contender: Contender, rows: list[dict], lane: Path, options) -> subprocess.Popen:
+def run_lane(heat: Heat, contender: Contender, rows: list[dict], lane: Path, options) -> None:
     """The timed rows are the file's first. The lead-in has later ones, and the last step is for the profiler."""
     timed, later = rows[: options.steps * heat.batch], rows[options.steps * heat.batch :]
     lead_in = later if contender.tool == "ftnb" else later[: heat.batch]
@@ -77,7 +77,7 @@ def start(heat: Heat, contender: Contender, rows: list[dict], lane: Path, option
     lane.write_text(json.dumps({"contender": asdict(contender), "course": asdict(course), **settings}))
     python = options.unsloth if contender.tool == "Unsloth" else sys.executable
     with lane.with_suffix(".log").open("w") as log:
-        return subprocess.Popen(
+        subprocess.run(
             [python, Path(__file__).with_name("race_lane.py"), lane],
             cwd=lane.parent,  # Unsloth writes its compiled code there
             env=os.environ | {"FTNB_RACE_OUTPUT": str(lane.with_suffix(".run"))},
@@ -120,10 +120,13 @@ def race(options: argparse.Namespace) -> bool:
         rows = rows_for(heat.work, count, str(options.folder / heat.model))
         for name, contender in contenders(heat, options).items():
             lanes[f"{heat}, {name}"] = heat, contender, rows, place / f"{len(lanes)}.json"
+    print(torch.cuda.get_device_name(), flush=True)
+    finished = {}
     with ThreadPoolExecutor(options.together) as pool:
-        list(pool.map(lambda lane: start(*lane, options).wait(), lanes.values()))
-    print(torch.cuda.get_device_name())
-    finished = {title: report(title, lane[-1], options) for title, lane in lanes.items()}
+        running = {pool.submit(run_lane, *lane, options): title for title, lane in lanes.items()}
+        for title in map(running.get, as_completed(running)):
+            finished[title] = report(title, lanes[title][-1], options)
+            sys.stdout.flush()
     return all(has_finished for title, has_finished in finished.items() if title.endswith("ftnb"))
 
 

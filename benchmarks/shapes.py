@@ -7,6 +7,10 @@ import ftnb.models.wersa._model  # noqa: F401
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
+LFM2 = {"model_type": "lfm2", "vocab_size": 65536, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+GRANITE = {"model_type": "granitemoehybrid", "vocab_size": 100352, "tie_word_embeddings": True, "num_local_experts": 0}
+GRANITE |= {"shared_intermediate_size": 4096, "mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128}
+GRANITE |= {"layer_types": ["attention" if index % 10 == 5 else "mamba" for index in range(40)]}
 LISTED = {
     "qwen3-0.6b": (QWEN3, (1024, 3072, 28, 16, 8)),
     "qwen3-4b": (QWEN3, (2560, 9728, 36, 32, 8)),
@@ -16,6 +20,8 @@ LISTED = {
         (6144, 16384, 56, 48, 8),
     ),
     "1b": ({"model_type": "mistral", "vocab_size": 32768, "sliding_window": None}, (2048, 8192, 16, 32, 8)),
+    "lfm2-1.2b": (LFM2, (2048, 12288, 16, 32, 8)),
+    "granite-4.0-h-1b": (GRANITE, (1536, 4096, 40, 12, 4)),
     "wersa": ({"model_type": "wersa"}, (1600, 6400, 20, 32, 32)),
     "tiny": (QWEN3 | {"vocab_size": 49152, "head_dim": 16}, (64, 128, 2, 4, 2)),
 }

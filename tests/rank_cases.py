@@ -68,13 +68,13 @@ def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None
     step, accumulate = TrainStep.__call__, ModelPolicy.accumulate
     last = rank() == culprit or "WORLD_SIZE" not in os.environ
 
-    def watched_step(train_step, groups, state, rate):
+    def watched_step(train_step, groups, state, *others):
         number = seen["step"] = state.done + 1
         if fault not in (None, "nan") and last and number == 3:
             _fault(fault)
         if slow:
             time.sleep(slow)
-        outcome = step(train_step, groups, state, rate)
+        outcome = step(train_step, groups, state, *others)
         _observe(train_step, seen)
         if number == stop_at and rank() == 0:
             RunFolder(output).request_stop()

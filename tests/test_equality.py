@@ -25,7 +25,7 @@ from stock import (
     stock_step,
     take_gradients,
 )
-from transformers import modeling_flash_attention_utils
+from transformers import CONFIG_MAPPING, modeling_flash_attention_utils
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftnb import Config
@@ -416,7 +416,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):
             return operator(*args, **kwargs or {})
 
     model = adapted(tiny_model(kind, **TUNED[kind])).to("meta")
-    if not kernels.flat:
+    if not kernels.has("flat_rows"):
         model.set_attn_implementation("eager")  # transformers reads the padding mask to choose SDPA's kernel
     computed = LogProbModel(model, torch.float32, replace(kernels, gpu=True))
     with OneDevice():
@@ -497,3 +497,23 @@ def test_a_compiled_model_is_compiled_once_for_every_length():
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([1500])])
     assert not COMPILE_FAILURES
+
+
+APART = {
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 64, "attention_chunk_size": 48, "floor_scale": 32}
+    | {"no_rope_layer_interval": 2},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 40},
+    "qwen4_text": {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 32},
+}
+
+
+@pytest.mark.parametrize("kind", APART)
+def test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row(kind, device, tuned):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {kind}")
+    model = adapted(tiny_model(kind, **APART[kind]).to(device))
+    kernels, notices = probed(model, tuned)
+    assert kernels.has("flat_rows") and not notices
+    assert_equal_at_every_fit(model, kernels, fits=FITS[1:4])

@@ -12,6 +12,7 @@ import ftnb
 @pytest.fixture
 def settings(tiny, sums):
     config = ftnb.Config(model=tiny, data=sums, train={"steps": 3}, run={"report_time": 0})
+    config = config.replace(model={"precision": "fp32"})  # some CPUs would take bf16, which blurs small differences
     Path("run.yaml").write_text(config.to_yaml())
     return "run.yaml"
 

@@ -25,7 +25,8 @@ def stock_loss(tiny, adapter, run):
 
 
 def test_earlier_rows_are_replayed_so_that_they_are_not_forgotten(classifier, tickets, tiny, capsys):
-    settings = {"model": classifier.path, "data": {"path": tickets("xy", 20), "eval_size": 4}}
+    model = {"name": classifier.path, "precision": "fp32"}  # as stock's loss is
+    settings = {"model": model, "data": {"path": tickets("xy", 20), "eval_size": 4}}
     run = ftnb.train(**settings, run={"report_time": "1m"})
     assert "Mixing in 96 rows of the earlier run" in capsys.readouterr().out
     assert right(run, tickets("abcxy")) == 1 and "Accuracy, earlier rows" in (run.path / "report.html").read_text()

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-# %% ../../nbs/kernels/16_chunks.ipynb #5bb85ded
+# %% ../../nbs/kernels/16_chunks.ipynb #a28e0e3a
 CHUNK = 64
-HALO = 3
+HALO = 6
 
 # %% ../../nbs/kernels/16_chunks.ipynb #bcd8732b
 def _grid(parents: list[int]) -> NDArray[Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COMPILE_FAILURES', 'Fusable', 'Differentiable']
 
-# %% ../../nbs/kernels/11_compile.ipynb #40ac660d
+# %% ../../nbs/kernels/11_compile.ipynb #a256fcff
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # %% ../../nbs/kernels/11_compile.ipynb #0e1785fa
@@ -107,7 +108,7 @@ def _dense(argument: Any) -> Any:
         return [_dense(each) for each in argument]
     return argument.detach().contiguous() if isinstance(argument, Tensor) else argument
 
-# %% ../../nbs/kernels/11_compile.ipynb #cf3e30ec
+# %% ../../nbs/kernels/11_compile.ipynb #bc079ce6
 class Fusable:
     "A function of tensors, without gradients, that can run as one kernel. It changes none of them."
 
@@ -128,7 +129,7 @@ class Fusable:
             with torch.autocast(first.device.type, enabled=False), torch.no_grad():
                 if signature not in self._kernels:
                     self._kernels[signature] = _compile(self._plain, inputs)
-                return self._operator(*inputs)
+                return (self._operator if is_in_torch_dispatch_mode() else self._kernels[signature])(*inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the compiler, Triton and the driver each have errors of their own

@@ -48,7 +48,7 @@ def _nf4_values(device: torch.device, _kind: type) -> Tensor:
 def _unpack_blocks(codes: Tensor, scales: Tensor, values: Tensor) -> Tensor:
     return looked_up(codes, scales.float(), values, scales.dtype)
 
-# %% ../../nbs/kernels/06_experts.ipynb #414f0977
+# %% ../../nbs/kernels/06_experts.ipynb #dc5bd812
 @dataclass
 class Stack:
     "How one projection of a layer's experts is held."
@@ -83,7 +83,10 @@ class Stack:
         "The weight of one expert, or the weights of several if `is_batchable`."
         if self.form in ("plain", "transposed"):
             return rows if self.form == "plain" else rows.mT
-        codes, scales = (part.flatten() for part in self.parts(rows))
+        codes, scales = self.parts(rows)
+        if self.is_batchable:
+            codes = codes.view(torch.int64).flatten().view(torch.uint8)  # copied eight bytes at a time
+        codes, scales = codes.flatten(), scales.flatten()
         shape = *rows.shape[:-1], *self.shape
         if self.form == "mxfp4":
             return from_mxfp4(codes.view(-1, 16), scales, self.dtype).view(shape)

@@ -151,7 +151,7 @@ def _graph_bytes(parts: Mapping[str, int], trained: int, worst: WorstCaseBatch, 
     replaced = parts["activations"] + parts["loss"] if tokens <= fit.graph_tokens else 0
     return int(_GRAPHS + trained - parts["gradients"] + (1 + _PASSING) * pool - replaced)
 
-# %% ../../nbs/planner/04_memory.ipynb #668579a8
+# %% ../../nbs/planner/04_memory.ipynb #8d875e23
 class Estimator:
     "The memory that ways of training one model take."
 
@@ -212,7 +212,7 @@ class Estimator:
             parts["activations"] += offloaded
             return Memory(parts, capacity(hardware, setup.devices), setup.devices)
         tables = tracer.fake.table_bytes if fit and fit.offload_embeddings else 0
-        while_loading = parts["weights"] + parts["adapters"]  # when the table is still on the card
+        while_loading = parts["weights"] + (trained if setup.model.lora else 0)  # when the table is still on the card
         parts["weights"] -= min(tables, sum(parts.values()) - while_loading)
         room = hardware.ram - host_bytes(setup, trained // 4, self.weights(setup, hardware))
         graphs = _graph_bytes(parts, trained, worst, fit) if fit and fit.graph_tokens else 0

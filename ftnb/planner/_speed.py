@@ -99,19 +99,20 @@ def step_seconds(
         shapes, setup, fit, hardware, work
     )
 
-# %% ../../nbs/planner/09_speed.ipynb #234fff81
+# %% ../../nbs/planner/09_speed.ipynb #2771a231
 _LAUNCH_SECONDS = 7e-3  # for one layer, forward and back: 4 ms on a fast host, 10 on a slow one
-_FEWEST_STEPS = 16
+_FEWEST_MICRO_BATCHES = 16
 
-# %% ../../nbs/planner/09_speed.ipynb #9a69c348
+# %% ../../nbs/planner/09_speed.ipynb #0aa195a1
 def graph_tokens(
     shapes: PreTrainedModel, setup: Setup, fit: MemorySettings, hardware: Hardware, worst: WorstCaseBatch
 ) -> int:
     "The largest micro-batch that is worth replaying, or 0 if too few would be."
-    if worst.sampled or (worst.steps or _FEWEST_STEPS) < _FEWEST_STEPS:
+    light_step = (worst.light_step or sum(worst.step)) // setup.devices
+    micro_batches = (worst.steps or math.inf) * max(math.ceil(light_step / fit.micro_tokens), 1)
+    if worst.sampled or micro_batches < _FEWEST_MICRO_BATCHES:
         return 0
     speed = 0.5e12 * (peak_tflops(hardware.gpus[0], setup.model.precision) or 100)
     token_seconds = operations(shapes, setup, fit, Work(tokens=1, trained_tokens=1, context=1)) / speed
     tokens = int(_LAUNCH_SECONDS * (len(decoder_layers(shapes)) + fit.recompute / 2) / token_seconds)
-    light = min((worst.light_step or sum(worst.step)) // setup.devices, fit.micro_tokens)
-    return min(tokens, fit.micro_tokens) if tokens >= light else 0
+    return min(tokens, fit.micro_tokens) if tokens >= min(light_step, fit.micro_tokens) else 0

@@ -119,7 +119,7 @@ class _Replay(torch.autograd.Function):
 # %% ../../nbs/scoring/07_graphs.ipynb #cd6d37ac
 _MOST_GRAPHS = 48
 
-# %% ../../nbs/scoring/07_graphs.ipynb #8cc4e0e3
+# %% ../../nbs/scoring/07_graphs.ipynb #90f48683
 class Graphs:
     "`model`, with micro-batches of up to `graph_tokens` replayed. `on_failure` hears why, if it gives that up."
 
@@ -175,7 +175,8 @@ class Graphs:
 
     def _graph(self, batch: MicroBatch, shape: Shape, mode: _Mode) -> _Graph | None:
         self._room = self._room.joined(shape.room)
-        room = replace(self._room, copies=min(self._room.copies, 2 * shape.room.copies))  # spare keys are copied too
+        most_copies = 1 if shape.is_full else 2 * shape.room.copies  # spare keys are copied too
+        room = replace(self._room, copies=min(self._room.copies, most_copies))
         for graph in self._graphs:
             if graph.mode == mode and graph.row.shape.holds(shape):
                 return graph

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KernelName', 'PLAIN', 'KERNELS', 'KernelConfig', 'Target', 'Site', 'Kernel', 'can_replay', 'best_kernels']
 
-# %% ../../nbs/scoring/05_kernels.ipynb #c7813dcd
+# %% ../../nbs/scoring/05_kernels.ipynb #b735c260
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from ..kernels._patching import patch_forward
 from ..kernels._scaled import compile_products, is_scaled
 from ..kernels._tiles import in_tiles, tileable
 from ..models.families._family import rope_regime, stacked_experts
-from ..models.families._known import decoder_layers, family_of
+from ..models.families._known import backbone_of, decoder_layers, family_of
 
 # %% ../../nbs/scoring/05_kernels.ipynb #1b9a53e2
 KernelName = Literal[
@@ -138,9 +138,9 @@ class Kernel:
     suits: Callable[[Any, KernelConfig], bool] = lambda model, kernels: True  # given the kernels before it
     put_in: Callable[[Site], None] = lambda site: None  # one that replaces no module is read by `LogProbModel`
 
-# %% ../../nbs/scoring/05_kernels.ipynb #f8b56239
+# %% ../../nbs/scoring/05_kernels.ipynb #e218e231
 def _tile(site: Site) -> None:
-    for module in tileable(site.model.get_decoder()):
+    for module in tileable(backbone_of(site.model)):
         patch_forward(module, partial(in_tiles, module, module.forward, site.tile_tokens), site.until)
 
 # %% ../../nbs/scoring/05_kernels.ipynb #19753dd1
@@ -169,7 +169,7 @@ def can_replay(model: Any, kernels: KernelConfig) -> bool:
         and regime(1) == regime(2**40)
     )
 
-# %% ../../nbs/scoring/05_kernels.ipynb #8525eb6d
+# %% ../../nbs/scoring/05_kernels.ipynb #6714fba3
 KERNELS = (
     Kernel("chunked_head", "on the plain path, in padded batches"),
     Kernel(
@@ -214,7 +214,7 @@ KERNELS = (
         "fused_layers",
         "with its own code between the modules of a layer",
         needs=("lean_layers", "flat_rows", "compiled"),
-        put_in=lambda site: fuse_layers(site.model.get_decoder(), site.lora, site.compiled, site.until),
+        put_in=lambda site: fuse_layers(backbone_of(site.model), site.lora, site.compiled, site.until),
     ),
     Kernel(
         "flat_mixers",
@@ -250,7 +250,7 @@ KERNELS = (
         needs=("lean_layers",),
         available=lambda target: target.gpu and target.dtype != torch.float32 and not target.sharded,
         suits=lambda model, kernels: not is_scaled(model),
-        put_in=lambda site: site.lora.keep_copies(site.model.get_decoder()),
+        put_in=lambda site: site.lora.keep_copies(backbone_of(site.model)),
     ),
     Kernel(
         "graphs",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scores', 'head_rows', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #c8016de0
+# %% ../../nbs/scoring/03_log_probs.ipynb #47f40553
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -32,7 +32,7 @@ from ..kernels._tree import PackedLayout
 from ..models._load import Model
 from ..models._vision import vision_of
 from ..models.families._family import rope_regime
-from ..models.families._known import decoder_layers, family_of
+from ..models.families._known import backbone_of, decoder_layers, family_of
 from ._inputs import MicroBatch, flat_batch, padded_batch, with_pictures
 from ._kernels import KernelConfig, Site
 from ._memory_settings import MemorySettings
@@ -76,7 +76,7 @@ def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #b42b5966
+# %% ../../nbs/scoring/03_log_probs.ipynb #0138c773
 class LogProbModel(nn.Module):
     "`model`, computed in `dtype` by `kernels`. `close` leaves it as it was."
 
@@ -92,18 +92,21 @@ class LogProbModel(nn.Module):
         self._until = ExitStack()
         self._until.enter_context(without_cudnn_attention())
         self.is_flat = kernels.has("flat_rows")
-        self.scaled, decoder = is_scaled(bare), bare.get_decoder()
+        self.scaled, decoder = is_scaled(bare), backbone_of(bare)
         # Only the text model's attention is replaced. Set past `nn.Module`, which would list its weights twice.
         self._text: Any
         vars(self)["_text"] = decoder if isinstance(decoder, PreTrainedModel) else bare
         mixers = [family_of(bare.config).mixers(layer) for layer in self.layers]
         self.has_mixers = any(mixers)
+        own_mask = self._own_mask if family_of(bare.config).mixer_mask else None
         self._towers = list(family_of(bare.config).vision_towers(bare).values())
         site = Site(bare, dtype, kernels, lambda: self._memory.tile_tokens, self._until)
         for kernel in kernels.entries():
             kernel.put_in(site)
         for index, layer in enumerate(self.layers):
-            forward = partial(with_mixers, layer.forward, mixers[index]) if mixers[index] else layer.forward
+            forward = layer.forward
+            if mixers[index]:
+                forward = partial(with_mixers, forward, mixers[index], own_mask)
             patch_forward(layer, partial(self._layer, index, forward), self._until)
         self._own_attention = self._text.config._attn_implementation
         has_sdpa = self._own_attention == "sdpa" and bare._can_set_attn_implementation()
@@ -199,6 +202,16 @@ class LogProbModel(nn.Module):
         finally:
             self._text.set_attn_implementation(before)
 
+    @contextmanager
+    def _own_mask(self, mixer: nn.Module, hidden: Tensor) -> Iterator[Tensor | None]:
+        config, make = self._text.config, family_of(self.model.config).mixer_mask
+        assert make is not None
+        before, config._attn_implementation = config._attn_implementation, self._own_attention
+        try:
+            yield make(config, mixer, hidden)
+        finally:
+            config._attn_implementation = before
+
     def computing(self) -> AbstractContextManager[Any]:
         "For the block, the model's modules compute in its precision."
         for rotary in self._dynamic:
@@ -221,7 +234,7 @@ class LogProbModel(nn.Module):
         return Scores(-losses, logits.argmax(-1), output.get("aux_loss"))
 
     def _chunked(self, batch: MicroBatch, weights: Tensor | None, temperature: float) -> Scores:
-        backbone = self.model.get_decoder()
+        backbone = backbone_of(self.model)
         output = (self.model.base_model if batch.pictures else backbone)(**batch.inputs, use_cache=False)
         hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.rows)
         kind, routing = BaseModelOutputWithPast if batch.pictures else type(output), output.get("router_logits")

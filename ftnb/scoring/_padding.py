@@ -72,7 +72,7 @@ def _grid(layout: PackedLayout, tokens: int) -> tuple[int, int] | None:
 def _labels(batch: MicroBatch, tokens: int) -> int:
     return _above(len(batch.targets), max(128, tokens // 4))
 
-# %% ../../nbs/scoring/06_padding.ipynb #562779d0
+# %% ../../nbs/scoring/06_padding.ipynb #06ac2930
 @dataclass(frozen=True)
 class Shape:
     tokens: int
@@ -80,6 +80,7 @@ class Shape:
     room: Room = Room()
     grid: tuple[int, int] | None = None  # the steps and lanes of a recurrence's chunks
     rows: int = 0  # of a padded batch, each of so many `tokens`; 0 for a flat row
+    is_full: bool = False  # it has no filler, and so no room for copies of keys
 
     @classmethod
     def of(cls, batch: MicroBatch, has_mixers: bool = False) -> Self | None:
@@ -89,12 +90,14 @@ class Shape:
             tokens = _above(length, _step(length))
             return cls(tokens, _labels(batch, rows * tokens), rows=rows)
         layout: PackedLayout = batch.inputs["layout"]
-        tokens = padded_tokens(len(layout.ids))
+        count = len(layout.ids)
+        is_full = count % _step(count) == 0 and not any(len(branch.context) for branch in layout.branches)
+        tokens = count if is_full else padded_tokens(count)
         room = _room(layout, tokens)
         grid = _grid(layout, tokens) if has_mixers else None
         if room is None or (has_mixers and grid is None):
             return None
-        return cls(tokens, _labels(batch, tokens), room, grid)
+        return cls(tokens, _labels(batch, tokens), room, grid, is_full=is_full)
 
     @property
     def keys(self) -> int:

@@ -147,7 +147,7 @@ def _check_attention(name: KernelName, tuned: LogProbModel, trial: _Trial) -> st
                 return "this card's kernel gives other numbers"
     return None
 
-# %% ../../nbs/scoring/04_probe.ipynb #3e96fb4f
+# %% ../../nbs/scoring/04_probe.ipynb #4bad77a3
 @torch.enable_grad()
 def _check_mixers(tuned: LogProbModel, trial: _Trial) -> str | None:
     rows = [np.r_[:200], np.r_[:70, 300:400]]  # only their layout is used
@@ -158,7 +158,10 @@ def _check_mixers(tuned: LogProbModel, trial: _Trial) -> str | None:
     mixers: Any = {type(module): module for module in tuned.modules() if hasattr(module, "flat_forward")}
     for mixer in mixers.values():
         with tuned.computing():
-            outputs = mixer.flat_forward(x[0], layout.chunks, layout), mix_apart(mixer.forward, layout, x)[0]
+            outputs = (
+                mixer.flat_forward(x[0], layout.chunks, layout),
+                mix_apart(mixer, mixer.forward, layout, None, x)[0],
+            )
         gradients = [torch.autograd.grad(output, x, torch.ones_like(output))[0] for output in outputs]
         for found, expected in (outputs, gradients):
             if (found - expected).float().norm() > (0.1 if trial.rounds else 1e-3) * expected.float().norm():

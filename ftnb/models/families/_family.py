@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['STACKS', 'Sight', 'ModelFamily', 'stacked_experts', 'positions', 'rope_regime']
 
-# %% ../../../nbs/models/families/00_family.ipynb #81f97775
+# %% ../../../nbs/models/families/00_family.ipynb #82977c8d
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
@@ -30,13 +30,16 @@ class Sight:
     token_types: str | None = None  # the input that tells the model where the pictures are
     both_ways: Callable[[Any], str | None] = lambda config: None  # all layers, or the sliding ones, see a picture whole
 
-# %% ../../../nbs/models/families/00_family.ipynb #85249765
+# %% ../../../nbs/models/families/00_family.ipynb #c0c34e3e
 @dataclass(frozen=True)
 class ModelFamily:
     "The defaults suit a model that nothing is known of."
 
     tower_names: tuple[str, ...] = ()  # beside the vision and audio models in it: modules that text never reaches
     mixer_names: tuple[str, ...] = ("linear_attn", "conv", "mamba")  # what a layer may have in place of attention
+    mixer_mask: Callable[[Any, Any, Tensor], Any] | None = (
+        None  # if one is attention: from the config, it and its input
+    )
     unquantised: str = "(?!)"  # linear layers whose weights its code reads directly
     overflows_fp16: bool = False  # it begins in scaled fp16, without first trying the plain kind
     takes_new_tokens: bool = True  # ids beyond its vocabulary can be given embeddings

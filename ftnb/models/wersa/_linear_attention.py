@@ -19,16 +19,28 @@ def random_features(x: Tensor, directions: Tensor) -> Tensor:
     "Positive features [..., features] of `x` [..., width], for Gaussian `directions` [features, width]."
     return (x @ directions.T).softmax(-1)
 
-# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #7ab375bc
-def _chunk(q: Tensor, k: Tensor, v: Tensor, sums: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #d17c8b7d
+def _chunks(q: Tensor, k: Tensor, v: Tensor, sums: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    "`q`, `k` and `v` are [rows, chunks, size, width], and `sums` stands for all that came before."
     q, k = random_features(q, directions), random_features(k, directions).mT
-    from_before, weights = q.bmm(sums), q.bmm(k).tril()
-    return from_before.baddbmm(weights, v), sums.baddbmm(k, v)  # a.baddbmm(b, c) is a + b @ c
+    added = k @ v
+    before = sums[:, None]
+    if added.shape[1] > 1:
+        before = torch.cat([before, added[:, :-1]], dim=1).cumsum(1)
+    return q @ before + (q @ k).tril() @ v, before[:, -1] + added[:, -1]
+
+# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #be700acb
+def _above(width: int) -> int:
+    return width + -width % 4
+
+# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #a887e1da
+def _aligned(x: Tensor, chunk_size: int) -> Tensor:
+    return functional.pad(x, (0, _above(x.shape[-1]) - x.shape[-1], 0, -x.shape[-2] % chunk_size))
 
 # %% ../../../nbs/models/wersa/01_linear_attention.ipynb #6bf859d5
 _NO_OVERLAP = 1e-9  # a query that shares no feature with any key gets zeros, not 0 / 0
 
-# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #a3de3c32
+# %% ../../../nbs/models/wersa/01_linear_attention.ipynb #d4d12933
 def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, real: Tensor, sums: Tensor, directions: Tensor, chunk_size: int
 ) -> tuple[Tensor, Tensor]:
@@ -36,14 +48,18 @@ def linear_attention(
 
     `real` [..., time, 1] is false for padding. `sums` [..., features, width + 1] stands for all earlier positions.
     """
-    step: Callable[..., tuple[Tensor, Tensor]] = _chunk
+    step: Callable[..., tuple[Tensor, Tensor]] = _chunks
     if torch.is_grad_enabled():
-        step = partial(checkpoint, _chunk, use_reentrant=False, preserve_rng_state=False)
+        step = partial(checkpoint, _chunks, use_reentrant=False, preserve_rng_state=False)
+    *batch, length, width = v.shape
+    size = min(chunk_size, length)
     v = functional.pad(v, (0, 1), value=1.0) * real
-    *rows, running = (tensor.reshape(-1, *tensor.shape[-2:]) for tensor in (q, k, v, sums))
+    rows = [_aligned(x, size).reshape(-1, -(-length // size), size, _above(x.shape[-1])) for x in (q, k, v)]
+    running = _aligned(sums, 1).reshape(len(rows[0]), len(directions), -1)
+    span = max((2**26 if q.is_cuda else 2**20) // (len(running) * size * len(directions)), 1)
     outputs = []
-    for chunk in zip(*(tensor.split(chunk_size, dim=1) for tensor in rows), strict=True):
-        output, running = step(*chunk, running, directions)
+    for chunks in zip(*(x.split(span, dim=1) for x in rows), strict=True):
+        output, running = step(*chunks, running, _aligned(directions, 1))
         outputs.append(output)
-    numerator, denominator = torch.cat(outputs, dim=1).view_as(v).split([v.shape[-1] - 1, 1], dim=-1)
-    return numerator / (denominator + _NO_OVERLAP), running.view_as(sums)
+    both = torch.cat(outputs, dim=1).flatten(1, 2)[:, :length].reshape(*batch, length, -1)
+    return both[..., :width] / (both[..., width, None] + _NO_OVERLAP), running[..., : width + 1].reshape(sums.shape)
