@@ -62,7 +62,7 @@ race: .venv-cuda/.installed .venv-unsloth/.installed
 	$(CUDA)/python benchmarks/race.py --unsloth $(CURDIR)/.venv-unsloth/bin/python $(HEATS)
 
 counts: .venv-cuda/.installed
-	MOCK_T4_DRY=1 MOCK_T4_GIB=80 $(ON_A_CARD) benchmarks/counts.py $(CASES)
+	MOCK_T4_DRY=1 $(ON_A_CARD) benchmarks/counts.py $(CASES)
 
 tutorials: $(READY)
 	$(BIN)/python scripts/run_tutorials.py nbs/tutorials/0[0-4]_*.ipynb
