@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -41,6 +41,17 @@ class Course:
     batch: int
     quant: str  # none or 4bit; for ftnb alone, full trains every weight instead
     precision: str
+
+
+def limit_memory(gib: float, tool: str = "ftnb") -> None:
+    """A real card of that size also holds the CUDA context."""
+    torch.cuda.set_per_process_memory_fraction(min((gib - 0.3) * 2**30 / torch.cuda.mem_get_info()[1], 1))
+    if tool == "ftnb":
+        from ftnb.hardware import _machine
+
+        here = _machine.detect()
+        smaller = replace(here, gpus=(replace(here.gpus[0], memory=int(gib * 2**30)),))
+        _machine.detect = lambda: smaller
 
 
 def objective_of(rows: list[dict]) -> str:

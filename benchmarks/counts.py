@@ -2,9 +2,10 @@
 
 MOCK_T4_DRY=1 tests/cuda/mock_t4/run .venv-cuda/bin/python benchmarks/counts.py [MODEL[:WORK] ...]
 
-Each model is trained by QLoRA in fp16 on one step of 8 real rows, three times over. The second step's kernels and bytes
-are counted, as they are captured. Then the third's operator calls from Python are. A compiled function is one kernel,
-and so is an operator on a list of tensors. Bytes are those read and written outside products and attention.
+Each model is trained by QLoRA in fp16, within a T4's memory, on one step of 8 real rows, three times over. The second
+step's kernels and bytes are counted, as they are captured. Then the third's operator calls from Python are. A compiled
+function is one kernel, and so is an operator on a list of tensors. Bytes are those read and written outside products
+and attention. The weights are zeros, so a mixture sends every token to the same experts: race.py --profile counts more.
 WORK is one of race.py's, or `picture` for one picture through the model's tower.
 """
 
@@ -17,18 +18,20 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
+from contenders import limit_memory
 from full_size import save_weightless
 from shapes import shape_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForImageTextToText
-from workloads import SHARED, rows_for
+from workloads import MODEL, SHARED, rows_for
 
 import ftnb
 
 CASES = ["qwen3-4b", "qwen2.5-7b", "llama-3.1-8b", "ministral-3-3b", "phi-4", "gemma-3-4b", "gemma-4-E2B"]
 CASES += ["qwen3.5-4b", "qwen3.5-4b:long", "lfm2-1.2b", "granite-4.0-h-1b", "qwen3-vl-4b", "wersa"]
 CASES += ["qwen3-30b-a3b@6", "gpt-oss-20b@6", "qwen3-vl-4b:picture", "gemma-3-4b:picture"]
+T4_GIB = 14.56
 PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm", "gemm_4bit", "gemv_4bit")
 LOOK_UPS = ("embedding", "index", "index_select", "gather")  # these read only what they write
 
@@ -119,16 +122,19 @@ def count_picture(name: str) -> Counter:
     return counter
 
 
-def report(case: str, fit: dict) -> None:
+def report(case: str, fit: dict, tokenizer: str) -> None:
     name, _, work = case.partition(":")
     if work == "picture":
         counter = count_picture(name)
         print(f"{case}: {counter.calls:,} operator calls, {counter.kernels:,} kernels, {counter.bytes / 1e9:.1f} GB")
         return
     with tempfile.TemporaryDirectory() as folder:
-        shape_of(name).save_pretrained(Path(folder, "shape"))
-        model = save_weightless(Path(folder, "shape"), f"{folder}/model")
-        captured, steady, start = count(model, rows_for(work or "gsm8k", 8), fit)
+        shape = SHARED / "shapes" / name
+        if not shape.exists():
+            shape = Path(folder, "shape")
+            shape_of(name).save_pretrained(shape)
+        model = save_weightless(shape, f"{folder}/model")
+        captured, steady, start = count(model, rows_for(work or "gsm8k", 8, tokenizer), fit)
     print(
         f"{case}: {steady.calls:,} operator calls, {captured.kernels:,} kernels, {captured.bytes / 1e9:.1f} GB "
         f"({start['micro_tokens']:,} tokens at a time, {start['recompute']} layers recomputed, "
@@ -141,13 +147,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--fit", action="append", metavar="KEY=VALUE", help="in place of graphs=true")
+    parser.add_argument("--tokenizer", default=MODEL)
     options = parser.parse_args()
     settings = options.fit or ["graphs=true"]
     if not torch.cuda.is_available():
         parser.error("it counts on a GPU, or on the mock T4.")
     if len(options.cases) == 1:
-        report(options.cases[0], dict(setting.split("=") for setting in settings))
+        limit_memory(T4_GIB)
+        report(options.cases[0], dict(setting.split("=") for setting in settings), options.tokenizer)
     else:  # an allocator each
-        arguments = [f"--fit={setting}" for setting in settings]
+        arguments = [f"--tokenizer={options.tokenizer}", *(f"--fit={setting}" for setting in settings)]
         ends = [subprocess.run([sys.executable, __file__, case, *arguments]) for case in options.cases]
         sys.exit(any(end.returncode for end in ends))

@@ -18,21 +18,6 @@ LOCK = Path(sys.argv[1]).with_name("card.lock").open("a")  # held until the proc
 KINDS = {"attention": "flash|fmha|cudnn", "unpacking": "[dD]equant", "products": "gemm|gemv|nvjet|cutlass|splitK"}
 
 
-def limit_memory(gib: float) -> None:
-    """A real card of that size also holds the CUDA context."""
-    import torch
-
-    torch.cuda.set_per_process_memory_fraction(min((gib - 0.3) * 2**30 / torch.cuda.mem_get_info()[1], 1))
-    if LANE["contender"]["tool"] == "ftnb":
-        from dataclasses import replace
-
-        from ftnb.hardware import _machine
-
-        here = _machine.detect()
-        smaller = replace(here, gpus=(replace(here.gpus[0], memory=int(gib * 2**30)),))
-        _machine.detect = lambda: smaller
-
-
 def by_kind(profile) -> dict:
     """Milliseconds of the card's time, by the kind of kernel and for the costliest kernels."""
     kinds, kernels, count = Counter(), Counter(), 0
@@ -52,7 +37,7 @@ def main() -> None:
     if LANE["contender"]["tool"] == "Unsloth":
         import unsloth  # noqa: F401
     import torch
-    from contenders import Contender, Course, train
+    from contenders import Contender, Course, limit_memory, train
 
     course, found = Course(**LANE["course"]), {"seconds": [], "losses": []}
     steps, began = len(course.rows) // course.batch, BEGAN
@@ -80,7 +65,7 @@ def main() -> None:
         began = time.perf_counter()
 
     if LANE["gib"]:
-        limit_memory(LANE["gib"])
+        limit_memory(LANE["gib"], LANE["contender"]["tool"])
     train(Contender(**LANE["contender"]), course, after_step)
 
 
