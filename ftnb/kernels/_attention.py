@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['ATTENTION', 'PADDED_ATTENTION', 'Unsupported', 'one_launch_kernel', 'without_cudnn_attention']
 
-# %% ../../nbs/kernels/02_attention.ipynb #2f828bd0
+# %% ../../nbs/kernels/02_attention.ipynb #ef60e305
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -181,12 +181,12 @@ PADDED_ATTENTION = "ftnb_padded"
 AttentionInterface.register(PADDED_ATTENTION, _attend_padded)
 AttentionMaskInterface.register(PADDED_ATTENTION, AttentionMaskInterface()["sdpa"])
 
-# %% ../../nbs/kernels/02_attention.ipynb #04cf2711
+# %% ../../nbs/kernels/02_attention.ipynb #8f9ae999
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
+    "Only the block that switched it off switches it on again, so an inner one may end after the outer."
+    with ExitStack() as restore:
+        if torch.backends.cuda.cudnn_sdp_enabled():
+            restore.callback(torch.backends.cuda.enable_cudnn_sdp, True)
+            torch.backends.cuda.enable_cudnn_sdp(False)
         yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

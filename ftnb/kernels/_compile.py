@@ -185,7 +185,7 @@ def _passes(plain: Callable[..., list[Tensor]], needed: tuple[int, ...], **setti
 
     return Fusable(forward), Fusable(backward, gradient_shapes)
 
-# %% ../../nbs/kernels/11_compile.ipynb #888fe0ff
+# %% ../../nbs/kernels/11_compile.ipynb #4a2111b7
 class Differentiable:
     "A function from tensors, and settings given by name, to a list of new tensors."
 
@@ -193,7 +193,8 @@ class Differentiable:
         self._plain = plain
 
     def __call__(self, *inputs: Tensor, compiled: bool, **settings: Any) -> Sequence[Tensor]:
-        if not compiled or COMPILE_FAILURES or len(inputs[0]) < 2:
+        # A failure changes nothing here: a recomputed layer must save what it saved going forward.
+        if not compiled or len(inputs[0]) < 2:
             return [output.contiguous() for output in self._plain(*inputs, **settings)]
         needed = tuple(index for index, tensor in enumerate(inputs) if tensor.requires_grad)
         forward = _passes(self._plain, (), **settings)[0]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_mxfp4', 'Stack', 'expert_counts', 'packed_forward', 'route_experts', 'hand_down_adapters']
 
-# %% ../../nbs/kernels/06_experts.ipynb #f32dc976
+# %% ../../nbs/kernels/06_experts.ipynb #cd1ba2c5
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from torch.nn import functional
 from .._errors import InputError
 from ._compile import COMPILE_FAILURES, Fusable
 from ._nf4 import dequantize_4bit, looked_up
+from ._patching import patch_attribute
 from ._routing import Banded, Grouped, Routing
 from ._scaled import narrowed, norm_bound
 
@@ -226,13 +227,12 @@ def packed_forward(
         output = output + shares.to(dtype) @ experts.down_proj_bias.to(dtype)
     return output.to(hidden.dtype)
 
-# %% ../../nbs/kernels/06_experts.ipynb #3263504b
+# %% ../../nbs/kernels/06_experts.ipynb #cdbc8a5c
 def route_experts(model: nn.Module, kernels: Collection[str], until: ExitStack) -> None:
     "Lets the packed experts of `model` use those `kernels`, until the stack closes."
     for module in model.modules():
         if "stacks" in vars(module):
-            vars(module)["kernels"] = kernels
-            until.callback(vars(module).pop, "kernels", None)
+            patch_attribute(module, "kernels", kernels, until)
 
 # %% ../../nbs/kernels/06_experts.ipynb #b026517a
 def _handing_down(wrapper: Any, *args: Any, adapters: Mapping[str, _Factors] | None = None) -> Any:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_flat_form', 'flatten_mixers', 'stock_rule_in_plain_torch']
 
-# %% ../../nbs/kernels/18_flat_mixers.ipynb #1ce2ffbe
+# %% ../../nbs/kernels/18_flat_mixers.ipynb #24451f8a
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +21,7 @@ from torch.nn import functional
 from ._chunks import CHUNK, HALO, Chunks
 from ._compile import Differentiable
 from ._lora import LeanLora
+from ._patching import patch_attribute
 from ._recurrences import delta_rule, linear_recurrence
 from ._tree import PackedLayout, to_device
 
@@ -186,7 +187,7 @@ def has_flat_form(mixer: nn.Module) -> bool:
     is_plain = type(convolution) is nn.Conv1d  # and has no adapter
     return is_plain and convolution.kernel_size[0] <= HALO + 1 and activations <= {"silu", "swish"}
 
-# %% ../../nbs/kernels/18_flat_mixers.ipynb #dcbf8846
+# %% ../../nbs/kernels/18_flat_mixers.ipynb #c11b7fc1
 def flatten_mixers(model: nn.Module, lora: LeanLora, until: ExitStack) -> None:
     "Gives each mixer that has one its `flat_forward`, until the stack closes."
     mixers: list[Any] = list(filter(has_flat_form, model.modules()))
@@ -194,8 +195,7 @@ def flatten_mixers(model: nn.Module, lora: LeanLora, until: ExitStack) -> None:
         forward = _KINDS[type(mixer).__name__]
         if forward is _delta_net:
             forward = partial(forward, lora.join(mixer.in_proj_qkv, mixer.in_proj_a, mixer.in_proj_b, mixer.in_proj_z))
-        vars(mixer)["flat_forward"] = partial(forward, mixer)
-        until.callback(vars(mixer).pop, "flat_forward")
+        patch_attribute(mixer, "flat_forward", partial(forward, mixer), until)
 
 # %% ../../nbs/kernels/18_flat_mixers.ipynb #a9f52c24
 @contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Siblings', 'LeanLora']
 
-# %% ../../nbs/kernels/13_lora.ipynb #8b7732f8
+# %% ../../nbs/kernels/13_lora.ipynb #94e67181
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial, reduce
@@ -17,7 +17,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from ._patching import patch_forward
+from ._patching import patch_attribute, patch_forward
 from ._scaled import dense_weight, narrowed
 from ._tree import to_device
 
@@ -139,7 +139,7 @@ def _can_join(layers: Sequence[Any]) -> bool:
     kinds = {(layer.scaling["default"], hasattr(layer.base_layer, "scaled_weight")) for layer in layers}
     return len(kinds) == 1
 
-# %% ../../nbs/kernels/13_lora.ipynb #71b48b73
+# %% ../../nbs/kernels/13_lora.ipynb #cb4464ca
 def _keep_token_ids(layer: Any, until: ExitStack) -> None:
     ids = cache(partial(to_device, layer.token_indices["default"]))
 
@@ -149,8 +149,7 @@ def _keep_token_ids(layer: Any, until: ExitStack) -> None:
             return weight
         return weight.index_copy(0, ids(weight.device), layer.trainable_tokens_delta["default"].to(weight))
 
-    vars(layer)["get_merged_weights"] = merged_weights
-    until.callback(vars(layer).pop, "get_merged_weights")
+    patch_attribute(layer, "get_merged_weights", merged_weights, until)
 
 # %% ../../nbs/kernels/13_lora.ipynb #ca31c91c
 class LeanLora:

@@ -24,14 +24,14 @@ from ._inputs import MicroBatch, row_inputs
 def _above(count: int, step: int) -> int:
     return -(-count // step) * step
 
-# %% ../../nbs/scoring/06_padding.ipynb #abcd9cca
-def _step(tokens: int) -> int:
+# %% ../../nbs/scoring/06_padding.ipynb #317c6533
+def _spacing(tokens: int) -> int:
     return max(128, 2 ** (tokens.bit_length() - 4))
 
-# %% ../../nbs/scoring/06_padding.ipynb #7cd53cdf
+# %% ../../nbs/scoring/06_padding.ipynb #2cac33f5
 def padded_tokens(tokens: int) -> int:
     "The length of a row of so many `tokens`, once it has a filler."
-    return _above(tokens + 1, _step(tokens))
+    return _above(tokens + 1, _spacing(tokens))
 
 # %% ../../nbs/scoring/06_padding.ipynb #e60585b6
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _grid(layout: PackedLayout, tokens: int) -> tuple[int, int] | None:
 def _labels(batch: MicroBatch, tokens: int) -> int:
     return _above(len(batch.targets), max(128, tokens // 4))
 
-# %% ../../nbs/scoring/06_padding.ipynb #06ac2930
+# %% ../../nbs/scoring/06_padding.ipynb #f13ca567
 @dataclass(frozen=True)
 class Shape:
     tokens: int
@@ -87,11 +87,11 @@ class Shape:
         "The smallest that holds `batch`. None if it would take too much memory."
         if "layout" not in batch.inputs:
             rows, length = batch.inputs["input_ids"].shape
-            tokens = _above(length, _step(length))
+            tokens = _above(length, _spacing(length))
             return cls(tokens, _labels(batch, rows * tokens), rows=rows)
         layout: PackedLayout = batch.inputs["layout"]
         count = len(layout.ids)
-        is_full = count % _step(count) == 0 and not any(len(branch.context) for branch in layout.branches)
+        is_full = count % _spacing(count) == 0 and not any(len(branch.context) for branch in layout.branches)
         tokens = count if is_full else padded_tokens(count)
         room = _room(layout, tokens)
         grid = _grid(layout, tokens) if has_mixers else None
@@ -165,7 +165,7 @@ class Buffers(ABC):
         self._rows[: len(rows)] = rows
         self._targets[: len(targets)] = targets
 
-# %% ../../nbs/scoring/06_padding.ipynb #3dd7bf37
+# %% ../../nbs/scoring/06_padding.ipynb #3186197f
 class PaddedRow(Buffers):
     "Those of a flat row."
 
@@ -185,7 +185,7 @@ class PaddedRow(Buffers):
         shape = self.shape
         ids, positions, places, query_ends, key_ends, *plan = self._layout.split(self._sizes)
         queries = slice(0, shape.tokens)
-        filler = _step(shape.tokens)
+        filler = _spacing(shape.tokens)
         most_queries = min(max(shape.room.longest, filler), shape.tokens)
         most_keys = min(max(shape.room.longest, shape.keys - shape.tokens + filler), shape.keys)
         keys = queries if shape.room.copies == 1 else places

@@ -248,13 +248,15 @@ def left_out(name: KernelName, reason: str, notify: Notify) -> None:
     if plain_twin:
         notify(f"This model trains {plain_twin}: {reason}. It learns the same, more slowly.")
 
-# %% ../../nbs/scoring/04_probe.ipynb #3cbf63a8
+# %% ../../nbs/scoring/04_probe.ipynb #e910342f
 def choose_kernels(
     model: Model, dtype: torch.dtype, best: KernelConfig, tokens: np.ndarray, notify: Notify, training: bool = True
 ) -> KernelConfig:
     "Those of `best` that compute what `model` itself does on pieces of `tokens`. `training` compares gradients too."
     model.eval()
     hoped = best.suiting(model)
+    if hoped.has("compiled"):
+        COMPILE_FAILURES.clear()  # an earlier run's may not be this one's
     with _nonzero_adapters(model), stock_rule_in_plain_torch(model):
         trial = _trial(model, dtype, tokens, training and (best.gpu or best.has("compiled")))
         passed = replace(PLAIN, gpu=best.gpu)

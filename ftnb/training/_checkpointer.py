@@ -43,7 +43,7 @@ def _host_copy(model: Model) -> dict[str, Tensor]:
     copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in set(tensors.values())}
     return {name: copies[tensor] for name, tensor in tensors.items()}
 
-# %% ../../nbs/training/06_checkpointer.ipynb #e5914aae
+# %% ../../nbs/training/06_checkpointer.ipynb #797d02c6
 class Checkpointer:
     "Saves one run's model and state in its folder. Every rank makes each call, and the main rank writes."
 
@@ -59,7 +59,7 @@ class Checkpointer:
         "Begins a checkpoint. It is whole once `is_idle`."
         weights = trained_weights(self._model) if self._policy.sharded else None
         if self._policy.context.is_main:
-            is_copied = self._can_copy()
+            is_copied = self._can_write_in_background()
             weights = _host_copy(self._model) if is_copied else weights
             write_state = state_writer(self._train_step, progress, is_copied)
             self._start(partial(self._write_checkpoint, replace(progress), write_state, weights), is_copied)
@@ -73,20 +73,30 @@ class Checkpointer:
 
         def start() -> None:
             assert progress.best_loss is not None
-            is_copied = self._can_copy()
+            is_copied = self._can_write_in_background()
             write = partial(self._write_model, weights=_host_copy(self._model) if is_copied else gathered)
             self._start(partial(keep_best, self._folder, write, progress.step, progress.best_loss), is_copied)
 
         self._policy.context.on_main(start)
 
-    def is_idle(self, wait: bool = False) -> bool:
+    def wait(self) -> None:
+        "Returns when the thread has nothing left to write. An interrupt is held back until then."
+        interrupt = None
+        while not all(write.done() for write in self._writing):
+            try:
+                futures.wait(self._writing)
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+    def is_idle(self) -> bool:
         "Whether all that was begun is on disk. What went wrong in writing it is raised here."
-        while self._writing and (wait or self._writing[0].done()):
-            futures.wait(self._writing[:1])  # if this is interrupted, it is still being written
+        while self._writing and self._writing[0].done():
             self._writing.pop(0).result()
         return not self._writing
 
-    def _can_copy(self) -> bool:
+    def _can_write_in_background(self) -> bool:
         if self._policy.sharded or self._policy.model.device.type != "cuda":
             return False
         trained = sum(weight.numel() for weight in self._policy.trained.values())
@@ -96,7 +106,7 @@ class Checkpointer:
         if is_copied:
             self._writing.append(self._thread.submit(write))
         else:
-            self.is_idle(wait=True)
+            self.wait()
             write()
 
     def _write_checkpoint(

@@ -34,13 +34,14 @@ class Overflow(Exception):
         super().__init__(step, scaled)
         self.step, self.scaled = step, scaled
 
-# %% ../../nbs/training/08_loop.ipynb #3d834302
+# %% ../../nbs/training/08_loop.ipynb #93007b37
 class Saver(Protocol):
     def save(self, progress: Progress) -> None: ...
     def save_best(self, progress: Progress) -> None: ...
-    def is_idle(self, wait: bool = False) -> bool: ...
+    def wait(self) -> None: ...
+    def is_idle(self) -> bool: ...
 
-# %% ../../nbs/training/08_loop.ipynb #342fd029
+# %% ../../nbs/training/08_loop.ipynb #09bf4dcb
 @dataclass
 class TrainLoop:
     "The steps of one launch."
@@ -139,8 +140,10 @@ class TrainLoop:
 
     def _report_saved(self, wait: bool = False) -> None:
         "A checkpoint's event comes only when it is whole, since the backup copies it then."
+        if wait:
+            self.saver.wait()
         event, self._saving = self._saving, None
-        if not self.saver.is_idle(wait):
+        if not self.saver.is_idle():
             self._saving = event
         elif event:
             self.control.report(event)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['ShardOutOfMemory', 'ModelPolicy']
 
-# %% ../../nbs/training/02_policy.ipynb #8f8cef27
+# %% ../../nbs/training/02_policy.ipynb #ffac58f3
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -109,7 +109,7 @@ def _metrics(
         for pair in zip(groups, scores, strict=True)
     ]
 
-# %% ../../nbs/training/02_policy.ipynb #ad252ce2
+# %% ../../nbs/training/02_policy.ipynb #3fd64c52
 class ModelPolicy:
     "`model` as objectives use it. `reference` holds its trained weights from before the first step."
 
@@ -169,9 +169,10 @@ class ModelPolicy:
         self._laid_out = {}
         memory = self.memory["training"]
         own = [groups[at] for at in self._deal(groups)[self.context.rank]]
-        for places in self._micro_batches(own, self._bundles(own, memory), memory):
-            sequences = [own[at].sequences[n] for at, n in places]
-            self._laid_out[_content(sequences)] = self.model.batch(sequences, memory.share_prefix)
+        with suppress(torch.OutOfMemoryError):  # the step lays out the rest
+            for places in self._micro_batches(own, self._bundles(own, memory), memory):
+                sequences = [own[at].sequences[n] for at, n in places]
+                self._laid_out[_content(sequences)] = self.model.batch(sequences, memory.share_prefix)
 
     def make_room(self) -> None:
         "Lets go of any CUDA graphs if the card is nearly full, before other work needs their memory."
@@ -313,7 +314,8 @@ class ModelPolicy:
     ) -> tuple[MicroBatch, Scores, _Found]:
         self._announce()
         sequences = [groups[at].sequences[n] for at, n in places]
-        batch = self._laid_out.get(_content(sequences)) if self._laid_out else None
+        # Taken out, since a layout keeps the masks that it makes.
+        batch = self._laid_out.pop(_content(sequences), None) if self._laid_out else None
         batch = batch or self.model.batch(sequences, memory.share_prefix)
         output = self._graphs(batch, weights, temperature, memory)
         columns = output.log_probs.split(batch.counts), (output.likeliest == batch.targets).split(batch.counts)
@@ -389,6 +391,7 @@ class ModelPolicy:
     def _tighten(self, work: str, groups: Sequence[Group], sizes: list[int]) -> str | None:
         "Takes the next settings to try, or says why there are none."
         failed, training = self.memory[work], work == "training"
+        self._laid_out = {}
         if self._graphs.release() or failed.graph_tokens:
             self.memory = {name: replace(memory, graph_tokens=0) for name, memory in self.memory.items()}
             self.zero_grad()

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from families import published_model, save_published
 from stock import adapted, assert_same_step, best_on, examples_of, our_step, stock_step, take_gradients
 
 import ftnb
@@ -151,6 +152,42 @@ def test_a_capture_that_fails_in_the_middle_of_a_run_costs_a_notice(settings, as
     assert_same_run(broken, whole)
 
 
+@pytest.fixture
+def failing_compiler():
+    yield
+    _compile.COMPILE_FAILURES.clear()
+
+
+@pytest.mark.usefixtures("failing_compiler")
+def test_a_kernel_that_fails_between_a_layer_and_its_recomputation_costs_a_notice(
+    settings, assert_same_run, monkeypatch, tmp_path
+):
+    steps = []
+
+    def unreliable(plain, **_):
+        def kernel(*arguments):
+            if steps and "backward" in plain.__name__:
+                raise RuntimeError("the driver has lost a kernel")
+            return plain(*arguments)
+
+        return kernel
+
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+    widths = {"intermediate_size": 104, "linear_value_head_dim": 24}  # which no other test has compiled for
+    hybrid = published_model("qwen3_5", **layers, **widths)
+    model = {"name": save_published(tmp_path / "hybrid", hybrid), "precision": "fp32"}
+    file = settings(ROWS["sft"], model=model, fit={"recompute": "all", "graphs": False})
+    plain = ftnb.train(file, run={"output": "plain"})
+    monkeypatch.setattr(torch, "compile", unreliable)
+    run = ftnb.train(
+        file, fit={"compile": True}, listeners=[lambda event: event["event"] == "step" and steps.append(1)]
+    )
+    steps.clear()  # the kernels stay in this process
+    assert sum("has lost a kernel" in notice["text"] for notice in run.metrics("notice")) == 1
+    assert_same_run(run, plain)
+
+
+@pytest.mark.usefixtures("failing_compiler")
 def test_without_a_compiler_a_run_has_one_notice(settings, assert_same_run, monkeypatch, tmp_path):
     def no_compiler(*_, **__):
         raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
@@ -158,10 +195,7 @@ def test_without_a_compiler_a_run_has_one_notice(settings, assert_same_run, monk
     model = {"name": save_tiny(tmp_path / "new", hidden_size=48), "precision": "fp32"}
     file = settings(ROWS["sft"], model=model, fit={"compile": True})
     monkeypatch.setattr(torch, "compile", no_compiler)
-    try:
-        run = ftnb.train(file)
-    finally:
-        _compile.COMPILE_FAILURES.clear()
+    run = ftnb.train(file)
     (notice,) = (notice["text"] for notice in run.metrics("notice") if "more slowly" in notice["text"])
     assert "without compiling: RuntimeError: Failed to find C compiler" in notice
     assert_same_run(run, ftnb.train(file, fit={"compile": False}, run={"output": "plain"}))

@@ -1,15 +1,20 @@
 """Whole jobs on the card, as a user runs them."""
 
+import gc
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -143,3 +148,33 @@ def test_the_allocator_is_set_though_cuda_has_started(monkeypatch):
         "print(any(segment['is_expandable'] for segment in torch.cuda.memory_snapshot()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True"]
+
+
+def test_a_second_interrupt_leaves_no_thread_writing_in_the_folder(settings, monkeypatch):
+    def interrupt_at_step_3(event):
+        if event["event"] == "step" and event["step"] == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def save_slowly(*arguments, **options):
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(1)
+        return save_pretrained(*arguments, **options)
+
+    file, save_pretrained = (
+        settings([{"prompt": f"{n}?", "response": "Yes."} for n in range(20)]),
+        PeftModel.save_pretrained,
+    )
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(PeftModel, "save_pretrained", save_slowly)
+        ftnb.train(file, listeners=[interrupt_at_step_3])
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-3"]
+    assert [start["step"] for start in ftnb.train(file).metrics("start")] == [0, 3]
+
+
+def test_training_leaves_torchs_choice_of_attention_as_it_was(settings):
+    gc.collect()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    ftnb.train(settings([{"prompt": f"{n}?", "response": "Yes."} for n in range(20)]))
+    gc.collect()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

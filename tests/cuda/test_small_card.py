@@ -86,3 +86,23 @@ def test_a_row_that_is_too_long_with_every_layer_recomputed_is_offloaded(setting
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "inputs on the host" in small.metrics("notice")[-1]["text"]
     assert_same_run(small, large)
+
+
+def test_a_step_of_many_micro_batches_takes_the_memory_of_one(settings, tmp_path):
+    """The next step's rows are laid out early. Capped attention makes masks for each, which must not pile up."""
+    peaks = []
+
+    def listen(event):
+        if event["event"] in ("start", "step"):
+            peaks.append(torch.cuda.max_memory_allocated())
+            torch.cuda.reset_peak_memory_stats()
+
+    model = save_tiny(tmp_path / "capped", "gemma2", num_hidden_layers=1, max_position_embeddings=1024)
+    file = settings(
+        [{"text": f"{n:03} " * 250} for n in range(26)],
+        model={"name": model, "precision": "fp32"},
+        train={"batch_size": 12, "steps": 2},
+        fit={"micro_tokens": 1024},
+    )
+    ftnb.train(file, listeners=[listen])
+    assert peaks[2] - peaks[1] < 2**21
