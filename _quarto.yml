@@ -83,6 +83,8 @@ website:
             contents: hardware/*
           - section: run
             contents: run/*
+          - section: generation
+            contents: generation/*
           - section: inference
             contents: inference/*
           - section: distributed

@@ -88,7 +88,7 @@ def shard(
         model.layers[0].register_forward_pre_hook(_needing_gradient, prepend=True)
     frozen = {weight for weight in model.parameters() if not (weight.requires_grad or isinstance(weight, DTensor))}
     fully_shard(model, ignored_params=frozen, **options)
-    register_fsdp_forward_method(model, "decode")
+    register_fsdp_forward_method(model, "run")
     model.device = device
 
 # %% ../../nbs/distributed/04_fsdp.ipynb #cc0502ff

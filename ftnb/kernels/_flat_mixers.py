@@ -18,11 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ._chunks import CHUNK, HALO, Chunks
+from ._chunks import HALO, ChunksLike
 from ._compile import Differentiable
 from ._lora import LeanLora
 from ._patching import patch_attribute
-from ._recurrences import delta_rule, linear_recurrence
 from ._tree import PackedLayout, to_device
 
 # %% ../../nbs/kernels/18_flat_mixers.ipynb #71f1404d
@@ -31,8 +30,9 @@ def _convolved(x: Tensor, present: Tensor, weight: Tensor, bias: Tensor) -> Tens
     x = x.float() * present
     taps = weight.float().view(x.shape[-1], -1).unbind(1)
     total = bias.float()
+    size = x.shape[1] - HALO
     for offset, tap in enumerate(taps, HALO + 1 - len(taps)):
-        total = torch.addcmul(total, x[:, offset : offset + CHUNK], tap)
+        total = torch.addcmul(total, x[:, offset : offset + size], tap)
     return total
 
 # %% ../../nbs/kernels/18_flat_mixers.ipynb #4cb927ce
@@ -45,8 +45,8 @@ def _gated_convolution(x: Tensor, present: Tensor, weight: Tensor, bias: Tensor)
     before, after, inner = x.float().chunk(3, -1)
     return [(after[:, HALO:] * _convolved(before * inner, present, weight, bias)).to(x.dtype)]
 
-# %% ../../nbs/kernels/18_flat_mixers.ipynb #65265e9e
-def _short_convolution(mixer: Any, x: Tensor, chunks: Chunks, layout: PackedLayout) -> Any:
+# %% ../../nbs/kernels/18_flat_mixers.ipynb #05e6b0a9
+def _short_convolution(mixer: Any, x: Tensor, chunks: ChunksLike, layout: PackedLayout) -> Any:
     inputs = chunks.spread(mixer.in_proj(x)), chunks.present, *_weights(mixer.conv)
     (output,) = _gated_convolution(*inputs, compiled="compiled" in layout.kernels)
     return mixer.out_proj(chunks.gathered(output))
@@ -93,8 +93,8 @@ def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, *, epsilon: float) -> l
     normed = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return [((normed * weight).flatten(1) * functional.silu(gate.float())).to(gate.dtype)]
 
-# %% ../../nbs/kernels/18_flat_mixers.ipynb #3a284268
-def _by_fla(inputs: Sequence[Tensor], chunks: Chunks, layout: PackedLayout) -> Tensor:
+# %% ../../nbs/kernels/18_flat_mixers.ipynb #76f929cd
+def _by_fla(inputs: Sequence[Tensor], chunks: ChunksLike, layout: PackedLayout) -> Tensor:
     paths = [branch.path for branch in layout.branches]
     ends = np.cumsum([0, *map(len, paths)])
     own = [
@@ -117,7 +117,7 @@ def _suits_fla(layout: PackedLayout) -> bool:
 
 # %% ../../nbs/kernels/18_flat_mixers.ipynb #22e05952
 def _delta_net(
-    projections: Callable[[Tensor], Sequence[Tensor]], mixer: Any, x: Tensor, chunks: Chunks, layout: PackedLayout
+    projections: Callable[[Tensor], Sequence[Tensor]], mixer: Any, x: Tensor, chunks: ChunksLike, layout: PackedLayout
 ) -> Any:
     compiled = "compiled" in layout.kernels
     mixed, a, b, gate = projections(x)
@@ -125,11 +125,10 @@ def _delta_net(
     del mixed
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         heads = _delta_inputs(*inputs, compiled=compiled, key_size=mixer.key_dim, key_width=mixer.head_k_dim)
-        queries, keys, values, g, beta = heads
         if _suits_fla(layout):
             output = _by_fla(heads, chunks, layout)
         else:
-            output = chunks.gathered(delta_rule(queries, keys, values, g.cumsum(2), beta, chunks.parents, compiled))
+            output = chunks.gathered(chunks.recur(heads, compiled))
         (output,) = _gated_norm(output, gate, mixer.norm.weight, compiled=compiled, epsilon=mixer.norm.variance_epsilon)
     return mixer.out_proj(output)
 
@@ -157,17 +156,16 @@ def _mamba_inputs(
     g = -a_log.float().exp()[:, None, None] * step
     return [queries, keys, values * step, g, (values * skip[:, None, None]).transpose(1, 2)]
 
-# %% ../../nbs/kernels/18_flat_mixers.ipynb #6edcb839
-def _mamba(mixer: Any, x: Tensor, chunks: Chunks, layout: PackedLayout) -> Any:
+# %% ../../nbs/kernels/18_flat_mixers.ipynb #0cb2809c
+def _mamba(mixer: Any, x: Tensor, chunks: ChunksLike, layout: PackedLayout) -> Any:
     compiled = "compiled" in layout.kernels
     gate, mixed, dt = mixer.in_proj(x).split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
     weights = *_weights(mixer.conv1d), mixer.A_log, mixer.dt_bias, mixer.D
     inputs = chunks.spread(mixed), chunks.spread(dt), chunks.present, *weights
     sizes = {"value_size": mixer.intermediate_size, "key_width": mixer.ssm_state_size}
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        heads = _mamba_inputs(*inputs, compiled=compiled, limits=tuple(mixer.time_step_limit), **sizes)
-        queries, keys, values, g, skipped = heads
-        output = skipped + linear_recurrence(queries, keys, values, g.cumsum(2), chunks.parents, compiled)
+        *heads, skipped = _mamba_inputs(*inputs, compiled=compiled, limits=tuple(mixer.time_step_limit), **sizes)
+        output = skipped + chunks.recur(heads, compiled)
     return mixer.out_proj(mixer.norm(chunks.gathered(output).flatten(1), gate).to(x.dtype))
 
 # %% ../../nbs/kernels/18_flat_mixers.ipynb #d68ced71

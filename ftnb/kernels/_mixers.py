@@ -59,21 +59,23 @@ def mix_apart(
 
     return _in_batches(mix, hidden, layout), None
 
-# %% ../../nbs/kernels/07_mixers.ipynb #e6a3b24a
-def _mix_flat(mixer: Any, layout: PackedLayout, /, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+# %% ../../nbs/kernels/07_mixers.ipynb #a4391e18
+def _mix_flat(mixer: Any, layout: Any, /, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+    if hasattr(layout, "mix"):  # a generator's, which keeps the states
+        return layout.mix(mixer, hidden_states.squeeze(0))[None]
     return mixer.flat_forward(hidden_states.squeeze(0), layout.chunks, layout)[None]
 
 # %% ../../nbs/kernels/07_mixers.ipynb #cb1fa7b3
 def with_mixers(
     forward: Callable[..., Any], mixers: Sequence[nn.Module], own_mask: OwnMask | None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    "A layer's `forward`, in which `mixers` keep the `layout`'s sequences apart. Generation has none."
+    "A layer's `forward`, in which `mixers` keep the `layout`'s sequences apart. transformers' `generate` has none."
     layout = kwargs.get("layout")
     if layout is None:
         return forward(*args, **kwargs)
     with ExitStack() as until:
         for mixer in mixers:
-            if hasattr(mixer, "flat_forward") and layout.chunks:
+            if hasattr(mixer, "flat_forward") and (hasattr(layout, "mix") or layout.chunks):
                 patch_forward(mixer, partial(_mix_flat, mixer, layout), until)
             else:
                 patch_forward(mixer, partial(mix_apart, mixer, mixer.forward, layout, own_mask), until)

@@ -29,6 +29,7 @@ class MicroBatch:
     rows: Tensor  # [labels], into the flattened input
     targets: Tensor  # [labels]
     counts: list[int]  # of each sequence's labels
+    paths: Sequence[NDArray[Any]] = ()  # for each sequence, the places of its tokens in the flattened input
     pictures: Sequence[str] = ()  # their keys, in the order of the input
 
 # %% ../../nbs/scoring/02_inputs.ipynb #098aa7bc
@@ -46,7 +47,7 @@ def _labelled(inputs: dict[str, Any], sequences: Sequence[Example], paths: Seque
     predicting, device = list(map(_predicting, sequences)), inputs["input_ids"].device
     rows = np.concatenate([path[at] for path, at in zip(paths, predicting, strict=True)])
     targets = np.concatenate([example.labels[at + 1] for example, at in zip(sequences, predicting, strict=True)])
-    return MicroBatch(inputs, to_device(rows, device), to_device(targets, device), list(map(len, predicting)))
+    return MicroBatch(inputs, to_device(rows, device), to_device(targets, device), list(map(len, predicting)), paths)
 
 # %% ../../nbs/scoring/02_inputs.ipynb #8421cfd4
 def row_inputs(ids: Tensor, positions: Tensor, layout: object) -> dict[str, Any]:
@@ -67,18 +68,16 @@ def padded_batch(sequences: Sequence[Example], device: torch.device) -> MicroBat
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate([example.ids for example in sequences])
     inputs = {"input_ids": to_device(ids, device), "attention_mask": to_device(mask, device)}
-    return _labelled(inputs, sequences, list(np.arange(mask.size).reshape(mask.shape)))
+    paths = [row * mask.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+    return _labelled(inputs, sequences, paths)
 
 # %% ../../nbs/scoring/02_inputs.ipynb #7d0347d8
 def with_pictures(batch: MicroBatch, sequences: Sequence[Example], vision: Vision) -> MicroBatch:
     layout = batch.inputs.get("layout")
     ids = layout.host_ids[None] if layout else batch.inputs["input_ids"].cpu().numpy()
-    paths = (
-        layout.paths if layout else [at * ids.shape[1] + np.arange(len(one.ids)) for at, one in enumerate(sequences)]
-    )
     inputs = batch.inputs | {"input_ids": vision.input_ids(ids)} | ({} if layout else vision.marks(ids))
     positions = np.zeros((3, ids.size), np.int64)
-    for path, example in zip(paths, sequences, strict=True):
+    for path, example in zip(batch.paths, sequences, strict=True):
         if (own := vision.positions(example.ids)) is not None:
             positions[:, path] = own
     if own is not None:

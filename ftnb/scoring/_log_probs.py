@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from peft import PeftModel
@@ -48,6 +48,7 @@ class Scores(NamedTuple):
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #67a7c5fb
 _ROOMY = MemorySettings(micro_tokens=1, recompute=0)
+_T = TypeVar("_T")
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #f5ab9e71
 def _after_backbone(model: nn.Module, backbone: nn.Module, output: Any) -> Any:
@@ -163,8 +164,7 @@ class LogProbModel(nn.Module):
         """
         self._memory = memory
         with self.computing():
-            if batch.pictures:
-                batch = replace(batch, inputs=batch.inputs | vision_of(self.model).embeddings(batch.pictures))
+            batch = self._with_features(batch)
             scores = (
                 self._chunked(batch, weights, temperature)
                 if self.kernels.has("chunked_head")
@@ -180,11 +180,29 @@ class LogProbModel(nn.Module):
             aux_loss=scores.aux_loss.float() * self.model.config.get_text_config().router_aux_loss_coef
         )
 
-    def decode(self, **inputs: Any) -> Any:
-        "The model's own forward pass, for sampling inside `generating`. `pictures` are the keys of those in it."
+    @torch.no_grad()
+    def logits(self, batch: MicroBatch, reduce: Callable[[Tensor], Tensor] = lambda logits: logits) -> Tensor:
+        "What `reduce` makes of the logits at `batch.rows`, which it is given a few hundred rows at a time."
         with self.computing():
-            keys = inputs.pop("pictures", None)
-            return self.model(**inputs, **vision_of(self.model).embeddings(keys) if keys else {})
+            batch = self._with_features(batch)
+            if not self.kernels.has("chunked_head"):
+                return reduce(self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.rows])
+            hidden, finish, _ = self._through_backbone(batch)
+        parts = [reduce(finish(rows).logits[0]) for rows in hidden.split(256)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        "What `work` gives. FSDP gathers the weights outside the layers for it, as for `forward`."
+        return work()
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        "For the block, the model's card is torch's current one."
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def _with_features(self, batch: MicroBatch) -> MicroBatch:
+        if not batch.pictures:
+            return batch
+        return replace(batch, inputs=batch.inputs | vision_of(self.model).embeddings(batch.pictures))
 
     def _trained_towers(self) -> list[nn.Parameter]:
         return [weight for tower in self._towers for weight in tower.parameters() if weight.requires_grad]
@@ -233,7 +251,8 @@ class LogProbModel(nn.Module):
         )
         return Scores(-losses, logits.argmax(-1), output.get("aux_loss"))
 
-    def _chunked(self, batch: MicroBatch, weights: Tensor | None, temperature: float) -> Scores:
+    def _through_backbone(self, batch: MicroBatch) -> tuple[Tensor, Callable[..., Any], Any]:
+        "The hidden states at `batch.rows`, the rest of the model as a function of some, and any routers' logits."
         backbone = backbone_of(self.model)
         output = (self.model.base_model if batch.pictures else backbone)(**batch.inputs, use_cache=False)
         hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.rows)
@@ -244,11 +263,16 @@ class LogProbModel(nn.Module):
             with self.computing():  # the backward pass may call this too
                 return _after_backbone(self.model, backbone, kind(last_hidden_state=rows[None], **others))
 
+        return hidden, finish, routing
+
+    def _chunked(self, batch: MicroBatch, weights: Tensor | None, temperature: float) -> Scores:
+        hidden, finish, routing = self._through_backbone(batch)
+
         def logits(rows: Tensor) -> Tensor:
             output: Tensor = finish(rows).logits.squeeze(0)
             return output if temperature == 1 else output / temperature
 
-        trained = _trained_outside(self.model, [backbone, *self._towers])
+        trained = _trained_outside(self.model, [backbone_of(self.model), *self._towers])
         rows = head_rows(self.kernels, self._memory, bool(trained), self.scaled)
         head = Head(logits, trained, rows, self.kernels.has("compiled"))
         scores = chunked_log_probs(head, hidden, batch.targets, weights)
