@@ -29,6 +29,7 @@ from ..data._encode import Encoding
 from ..data._groups import Group
 from ..data._prepare import PreparedData, prepare_data
 from ..data._split import TrainedPrompts
+from ..data.chat._replies import parser_for
 from ..data.pictures._ids import keys_in
 from ..data.pictures._pictures import file_name
 from ._findings import AUDIT, kept_data
@@ -36,6 +37,7 @@ from ftnb.evaluation._trained_rows import (
     TrainedRow,
     group_from,
     labels_of,
+    longest_reasoning,
     not_trained_on,
     sample_rows,
     to_replay,
@@ -109,16 +111,28 @@ class Training:
     earlier: list[EvalPrompt] = field(default_factory=list)  # held out by the runs that it trains further
     earlier_labels: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # of its file, by what they were read as
+    reasoning_tokens: int = 0  # the most that came before an answer, or 0 if it learned no reasoning
+
+    @property
+    def reasoning_room(self) -> int:
+        "How many tokens to allow for reasoning, besides those of an answer."
+        return self.reasoning_tokens * 3 // 2
 
 # %% ../../nbs/evaluation/01_held_out.ipynb #95bead07
 def _training(config: Config, data: PreparedData) -> Training:
+    spread = data.train.only(np.arange(0, len(data.train), len(data.train) // 500 + 1))
+    reasoning = longest_reasoning(spread, data.formatter)
+    training = Training(columns=data.audit.columns, reasoning_tokens=reasoning)
     if config.objective != "sft":
-        return Training(columns=data.audit.columns)
-    rows, labels = sample_rows(data, _replayed(config, data)), labels_of(data.train, data.formatter)
-    if not (run := _earlier_run(config)) or not (then := training_of(run)).rows:
-        return Training(rows, labels, columns=data.audit.columns)
+        return training
+    labels = labels_of(data.train, data.formatter, reasons=reasoning > 0)
+    training = replace(training, rows=sample_rows(data, _replayed(config, data)), labels=labels)
+    run = _earlier_run(config)
+    then = training_of(run) if run else Training()
+    if not run or not then.rows:
+        return training
     earlier = not_trained_on(own_held_out(run, 100).cases + then.earlier, data.train)
-    return Training(rows, labels, earlier, [*then.labels, *then.earlier_labels], data.audit.columns)
+    return replace(training, earlier=earlier, earlier_labels=[*then.labels, *then.earlier_labels])
 
 # %% ../../nbs/evaluation/01_held_out.ipynb #0da0f0ae
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -141,7 +155,7 @@ def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
         training = _training(config, data)
         _write_lines(draft / "trained.jsonl", map(asdict, training.rows))
         _write_lines(draft / "earlier.jsonl", map(asdict, training.earlier))
-        others = {key: getattr(training, key) for key in ("labels", "earlier_labels", "columns")}
+        others = {key: getattr(training, key) for key in ("labels", "earlier_labels", "columns", "reasoning_tokens")}
         (draft / "labels.json").write_text(json.dumps(others))
         (draft / AUDIT).write_text(
             json.dumps({"summary": audit_summary(data.audit), "warnings": audit_warnings(data.audit)}, indent=1)
@@ -205,16 +219,35 @@ def own_held_out(folder: RunFolder, most: int) -> HeldOut:
     groups = [group_from(row) for row in _lines(kept / "held-out.jsonl")]
     return HeldOut({objective: groups}, [EvalPrompt(**row) for row in islice(_lines(kept / "prompts.jsonl"), most)])
 
+# %% ../../nbs/evaluation/01_held_out.ipynb #0bb85e80
+def _with_bare_labels(training: Training, folder: RunFolder) -> Training:
+    try:
+        formatter = saved_formatter(folder, saved_model(folder))
+    except InputError:  # it has no model to ask yet
+        return training
+    parser = parser_for(formatter)
+    groups = [row.group for row in training.rows]
+    reasoning = longest_reasoning(groups, formatter)
+    labels = labels_of(groups, formatter, reasons=True) if reasoning else {}
+    for ids in training.labels.values():
+        start = parser.answer_start(ids) if reasoning else 0
+        labels[parser.parse(ids).answer] = ids[start:]
+    earlier_labels = [parser.parse_text(label).answer for label in training.earlier_labels]
+    return replace(training, labels=labels, earlier_labels=earlier_labels, reasoning_tokens=reasoning)
+
 # %% ../../nbs/evaluation/01_held_out.ipynb #e345f9f5
 def training_of(folder: RunFolder) -> Training:
     "What the run learned from, as far as that is still known."
-    if (kept := kept_data(folder)) and (kept / "trained.jsonl").exists():
+    kept = kept_data(folder)
+    if kept and (kept / "trained.jsonl").exists():
         rows = [
             TrainedRow(group_from(row["group"]), row["prompts"], row["case"] and EvalPrompt(**row["case"]))
             for row in _lines(kept / "trained.jsonl")
         ]
         earlier = [EvalPrompt(**row) for row in _lines(kept / "earlier.jsonl")]
-        return Training(rows, earlier=earlier, **json.loads((kept / "labels.json").read_bytes()))
+        stored = json.loads((kept / "labels.json").read_bytes())
+        training = Training(rows, earlier=earlier, **stored)
+        return training if "reasoning_tokens" in stored else _with_bare_labels(training, folder)
     with suppress(InputError):
         return _training(folder.config(), _prepared_again(folder))
     return Training()

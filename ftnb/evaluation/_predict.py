@@ -11,8 +11,9 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from ..config._data import Columns, DataSettings, Reading
 from ..data._audit import counted
 from ..data._writers import Rows, writer_for
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._replies import parser_for
 from ..data.chat._with_pictures import store_pictures
 from ..data.pictures._finding import PictureFinder
 from ..data.readers._read import labels as file_labels
@@ -37,6 +39,7 @@ from ..data.shapes._rows import Conversation, PromptOnly, RowReader
 from ..data.shapes._settle import first_records, lacking, require_columns, with_own_pictures
 from ._checks import choose_labels, scoring
 from ._held_out import Training, training_of
+from ._reasoning import with_reasoning
 from ..inference._generate import replies
 from ..inference._saved import saved_formatter, saved_model, spec_for, trained_model
 from ..models.families._family import positions
@@ -172,26 +175,42 @@ def _lines_done(journal: Path) -> int:
 # %% ../../nbs/evaluation/09_predict.ipynb #e01a0e79
 _Predict = Callable[[list[list[int]]], list[tuple[str, Any]]]
 
-# %% ../../nbs/evaluation/09_predict.ipynb #55a9f2ba
+# %% ../../nbs/evaluation/09_predict.ipynb #7a958623
 @contextmanager
-def _predicting(folder: RunFolder, labels: dict[str, list[int]], most: int) -> Iterator[_Predict]:
+def _predicting(folder: RunFolder, training: Training, most: int, notify: Notify) -> Iterator[_Predict]:
     "A function from prompts to pairs: a label with its confidence, or an answer with how it ended."
-    with ExitStack() as until:
-        model, formatter = trained_model(folder)
-        if not labels:
-            stops = formatter.stop_ids
-            yield lambda prompts: [
-                (one.text(formatter.tokenizer), one.end) for one in replies(model, prompts, stops, most)
-            ]
-            return
-        sample = formatter.prompt_ids("Hello") + next(iter(labels.values()))
-        policy = until.enter_context(scoring(model, folder.config(), sample))
-        yield lambda prompts: [(label, round(share, 4)) for label, share in choose_labels(policy, prompts, labels)]
+    model, formatter = trained_model(folder)
+    labels = training.labels
+    sample = formatter.prompt_ids("Hello") + next(iter(labels.values()), [])
+    closed = 0
 
-# %% ../../nbs/evaluation/09_predict.ipynb #34506747
-def _fill(
-    journal: Path, table: _Table, folder: RunFolder, labels: dict[str, list[int]], most: int, notify: Notify
-) -> None:
+    def answer(prompts: list[list[int]]) -> list[tuple[str, Any]]:
+        pairs = zip(prompts, replies(model, prompts, formatter.stop_ids, most), strict=True)
+        return [(parser_for(formatter).parse(written.ids, prompt).answer, written.end) for prompt, written in pairs]
+
+    def choose(policy: Any, prompts: list[list[int]]) -> list[tuple[str, Any]]:
+        return [(label, round(share, 4)) for label, share in choose_labels(policy, prompts, labels)]
+
+    def reason_and_choose(prompts: list[list[int]]) -> list[tuple[str, Any]]:
+        nonlocal closed
+        contexts, unfinished = with_reasoning(model, formatter, prompts, labels, most)
+        closed += unfinished
+        with scoring(model, folder.config(), sample) as policy:  # generating needs the model as it was loaded
+            return choose(policy, contexts)
+
+    if not labels:
+        yield answer
+    elif training.reasoning_tokens:
+        yield reason_and_choose
+    else:
+        with scoring(model, folder.config(), sample) as policy:
+            yield partial(choose, policy)
+    if closed:
+        notify(f"For {counted(closed, 'row')} the reasoning hadn't ended by max_new_tokens={most}, and was cut there.")
+
+# %% ../../nbs/evaluation/09_predict.ipynb #966005b3
+def _fill(journal: Path, table: _Table, folder: RunFolder, training: Training, most: int, notify: Notify) -> None:
+    labels = training.labels
     if done := _lines_done(journal):
         notify(f"Carrying on after {counted(done, 'row')}.")
     if done == table.rows:
@@ -199,7 +218,7 @@ def _fill(
     formatter, waiting = saved_formatter(folder, saved := saved_model(folder)), islice(table.readers(), done, None)
     room = positions(spec_for(folder, saved).architecture.get_text_config()) - max(map(len, labels.values()), default=0)
     bar = tqdm(desc="Predicting", total=table.rows, initial=done, unit=" rows", delay=2, mininterval=1)
-    with _predicting(folder, labels, most) as predict, journal.open("a") as file, bar:
+    with _predicting(folder, training, most, notify) as predict, journal.open("a") as file, bar:
         while batch := [_prompt_ids(record, reader, formatter, room) for record, reader in islice(waiting, 64)]:
             found = iter(predict([ids for ids in batch if ids]) if any(batch) else ())
             file.writelines(json.dumps(next(found) if ids else [None, None]) + "\n" for ids in batch)
@@ -233,7 +252,7 @@ def predicted(
     *,
     column: str | None = None,
     sheet: str | None = None,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     overwrite: bool = False,
 ) -> Iterator[tuple[list[str], Rows]]:
     "Predicts every row of `path` and writes `out`. For the block, gives the columns and the rows."
@@ -243,6 +262,8 @@ def predicted(
         raise InputError(f"{target} is there already. Give another name, or pass --overwrite (overwrite=True).")
     if not (training := training_of(folder)).columns:
         notify("The run's data is no longer at hand, so any labels aren't known, and the answers are generated freely.")
+    if max_new_tokens is None:
+        max_new_tokens = 256 + training.reasoning_room
     table, labels = _table(folder.config().data, training, path, column, sheet, notify), training.labels
     if target and target.exists() and any(target.samefile(source.local()) for source in table.sources):
         raise InputError(f"{target} is the file to predict, and a copy can't hold all that it may. Give another name.")
@@ -255,7 +276,7 @@ def predicted(
             journal.touch()
         except OSError as error:
             raise InputError(f"Can't write {target}: {error.strerror}. Give a file in another folder.") from None
-        _fill(journal, table, folder, labels, max_new_tokens, notify)
+        _fill(journal, table, folder, training, max_new_tokens, notify)
         columns = [*table.columns, "prediction", *["confidence"] * bool(labels)]
         for line in _shortfalls(journal, max_new_tokens):
             notify(line)

@@ -18,13 +18,14 @@ from ..data._encode import Encoding
 from ..data._groups import IGNORE
 from ..data._prepare import PreparedData, prepare_data
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._replies import parser_for
 from ..data.chat._with_pictures import store_pictures
 from ..data.pictures._pictures import Pictures
 from ..data.readers._records import RowError
 from ..data.shapes._read_rows import other_file, read_rows
 from ..data.shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, messages_of
 from ..data.shapes._settle import Purpose
-from ._generate import Prompt, Reply
+from ._generate import Prompt
 
 # %% ../../nbs/inference/03_prompts.ipynb #4abdf47c
 @dataclass(frozen=True)
@@ -39,10 +40,11 @@ class EvalPrompt:
 
 # %% ../../nbs/inference/03_prompts.ipynb #d414a803
 def _wanted(messages: list[dict[str, Any]], tools: Any, formatter: ChatFormatter) -> str:
-    if not messages[-1].keys() & {"tool_calls", "reasoning_content"}:
-        return str(formatter._tidied(messages[-1], [])["content"]).strip()
+    parser = parser_for(formatter)
+    if "tool_calls" not in messages[-1]:
+        return parser.parse_text(formatter._tidied(messages[-1], [])["content"]).answer
     ids = [label for label in formatter.encode(messages, tools, "last")[-1]["labels"] if label != IGNORE]
-    return Reply(ids, "stop").text(formatter.tokenizer)
+    return parser.parse(ids).answer
 
 # %% ../../nbs/inference/03_prompts.ipynb #e7a77860
 def case_of(row: Row, formatter: ChatFormatter) -> EvalPrompt | None:
