@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import ftnb
+from ftnb.data.chat._replies import parser_for
 from ftnb.evaluation._evaluate import answer_limit
 from ftnb.evaluation._held_out import held_out_in, own_held_out
 from ftnb.export._backends import (
@@ -24,7 +25,7 @@ from ftnb.export._backends import (
     in_ollama,
     in_transformers,
 )
-from ftnb.inference._generate import Reply, replies
+from ftnb.inference._generate import Completion, replies
 from ftnb.inference._saved import forget_models, trained_model
 from ftnb.run._folder import RunFolder
 
@@ -43,8 +44,12 @@ EXPORTS = {
 }
 
 
-def score(name, cases, heard, tokenizer):
-    texts = [one.reply.text(tokenizer) if isinstance(one.reply, Reply) else one.reply.strip() for one in heard]
+def answer_in(reply, case, parser):
+    return (parser.parse(reply.ids, case.ids) if isinstance(reply, Completion) else parser.parse_text(reply)).answer
+
+
+def score(name, cases, heard, formatter):
+    texts = [answer_in(said.reply, case, parser_for(formatter)) for said, case in zip(heard, cases, strict=True)]
     right = sum(text == case.wanted for text, case in zip(texts, cases, strict=True))
     same = sum(one.prompt in (case.ids, len(case.ids)) for one, case in zip(heard, cases, strict=True))
     what = "count" if isinstance(heard[0].prompt, int) else "ids"
@@ -67,7 +72,7 @@ def main():
     own = replies(model, [case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
     heard = [BackendReply(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
     print(f"{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}")
-    print(score("as trained", cases, heard, formatter.tokenizer), flush=True)
+    print(score("as trained", cases, heard, formatter), flush=True)
     del model
     forget_models()
     for name, (to, settings, engine) in (item for item in EXPORTS.items() if options.only in item[0]):
@@ -75,7 +80,7 @@ def main():
             try:
                 with redirect_stdout(io.StringIO()):
                     made = run.export(to, Path(scratch, "export"), check=False, **settings)
-                print(score(name, cases, engine(made, trial), formatter.tokenizer), flush=True)
+                print(score(name, cases, engine(made, trial), formatter), flush=True)
             except (BackendUnavailable, ftnb.InputError) as error:
                 print(f"{name:<18} not run: {error}", flush=True)
 

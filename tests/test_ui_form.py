@@ -19,9 +19,10 @@ from traitlets import TraitError
 import ftnb
 from ftnb.config._messages import fields
 from ftnb.config._pairs import from_arguments
+from ftnb.evaluation._findings import judgement_of
 from ftnb.run._folder import RunFolder
 from ftnb.run._sealed import seal
-from ftnb.ui import _controls, _downloads, _form, _launcher, _worker
+from ftnb.ui import _downloads, _form, _launcher, _worker
 from ftnb.ui._fields import UP_FRONT
 from ftnb.ui._texts import as_command
 from ftnb.ui._widgets import widgets_in
@@ -217,11 +218,10 @@ def test_quick_a_wide_tables_last_column_can_be_picked(unchecked):
     assert "39 unused columns" in html(form)
 
 
-def test_quick_a_verdict_of_worse_is_bad_news_without_any_warning(monkeypatch):
+def test_quick_a_verdict_of_worse_is_bad_news_without_any_warning():
     for words, is_bad in [("Better: …", False), ("Worse: …", True), ("No clear difference: …", True)]:
         found = {"verdict": words, "warnings": [], "before": {}, "after": {}}
-        monkeypatch.setattr(_controls, "run_evaluation", lambda *_, found=found, **__: found)
-        assert _controls.verdict_html(RunFolder("run"))[1] == is_bad
+        assert judgement_of(found).is_bad == is_bad
 
 
 def test_quick_a_zip_unpacks_beside_the_large_files(monkeypatch):

@@ -1,12 +1,26 @@
 """What the report and `ftnb eval` make of a run's answers."""
 
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import IPython.display
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import ftnb
-from ftnb.evaluation import _evaluate
+from ftnb._display import GREEN, ORANGE
+from ftnb.cli._main import _app
+from ftnb.evaluation import _evaluate, _rounds
 from ftnb.evaluation._findings import as_text
 from ftnb.evaluation._scores import interval, score_answers
+from ftnb.inference._generate import Completion
+from ftnb.monitor import _dashboard
+from ftnb.run._folder import RunFolder
+from ftnb.ui._saved_page import page
 
 
 def test_the_report_opens_with_a_verdict_against_the_base_at_its_best(classifier):
@@ -81,3 +95,130 @@ def test_intervals_hold_the_truth_nineteen_times_in_twenty(rows, rate):
 def test_the_scores_suit_the_answers(wanted, said, scores):
     found = score_answers([{"wanted": wanted, "after": said, "after_end": "stop"}], labels=())
     assert {each["name"]: each["after"][0] for each in found["scores"]["measures"]} == scores
+
+
+def test_a_sorted_file_is_sampled_in_proportion(tiny):
+    def rows(prefix, **counts):
+        return [{"prompt": f"{prefix}{label}{n}", "response": label} for label in counts for n in range(counts[label])]
+
+    held_out = rows("held ", ok=150, late=100, rude=50)
+    data = {"path": rows("", ok=6, late=6, rude=6), "eval_path": held_out}
+    run = ftnb.train(model=tiny, data=data, train={"steps": 1}, run={"report_time": "5m"})
+    report = json.loads((run.path / "report.json").read_text())
+    counts = Counter(row["wanted"] for row in report["answers"])
+    assert dict(counts) == pytest.approx({"ok": 150 / 3, "late": 100 / 3, "rude": 50 / 3}, abs=0.99)
+    for given in (None, held_out):
+        first, second = (run.evaluate(given, limit=12, max_new_tokens=1)["answers"] for _ in range(2))
+        assert Counter(row["wanted"] for row in first) == {"ok": 6, "late": 4, "rude": 2} and first == second
+
+
+def test_each_source_of_a_mix_has_its_share_of_the_sample(tiny):
+    for name, count in (("big", 90), ("small", 30)):
+        Path(f"{name}.csv").write_text(
+            "prompt,response\n" + "".join(f"{name} {n},{name[0]}{n}\n" for n in range(count))
+        )
+    data = {"path": ["big.csv", "small.csv"], "eval_size": 40}
+    run = ftnb.train(model=tiny, data=data, train={"steps": 1}, run={"report_time": 0})
+    held, sampled = (run.evaluate(limit=limit, max_new_tokens=1)["answers"] for limit in (40, 8))
+    small = [sum(row["wanted"].startswith("s") for row in answers) for answers in (held, sampled)]
+    assert abs(small[1] - small[0] / 5) < 1
+
+
+@pytest.mark.parametrize(
+    ("wanted", "said", "opening"),
+    [
+        ("yn" * 30, "yn" * 16 + "ny" * 14, "No clear difference from always answering"),
+        ("abc" * 20, "a" * 60, "No clear difference from always answering"),
+        ("a" * 54 + "b" * 6, "a" * 60, "No clear difference from always answering 'a'"),
+        ("a" * 54 + "b" * 6, "ab" * 30, "Worse than always answering 'a'"),
+        ("abc" * 20, "abc" * 18 + "a" * 6, "Better"),
+    ],
+)
+@pytest.mark.parametrize("has_base", [True, False])
+def test_better_must_beat_the_commonest_answer(wanted, said, opening, has_base):
+    base = {"before": "Hm", "before_end": "length"} if has_base else {}
+    rows = [
+        {"wanted": label, "after": answer, "after_end": "stop"} | base
+        for label, answer in zip(wanted, said, strict=True)
+    ]
+    expected = "Its accuracy" if opening == "Better" and not has_base else opening
+    assert score_answers(rows, set(wanted))["verdict"].startswith(expected)
+
+
+def test_one_text_for_every_prompt_is_not_better():
+    ends = {"before_end": "stop", "after_end": "stop"}
+    rows = [{"wanted": f"Order {n} is late.", "before": "?", "after": "Your order is late."} | ends for n in range(30)]
+    assert "always answering" in score_answers(rows, ())["verdict"]
+
+
+@pytest.mark.parametrize(("report_time", "compared"), [("60s", range(8, 32)), ("auto", [32])])
+def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, tickets, monkeypatch, report_time, compared):
+    clock = SimpleNamespace(now=0.0)
+    replies = _evaluate.replies
+
+    def crowded(model, rows, stops, limit, seconds, done):
+        is_base = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
+        needed = len(rows) * (1 if is_base else 0.2)
+        clock.now += min(needed, max(seconds, 0))
+        return replies(model, rows, stops, limit) if needed <= seconds else [Completion([50], "time")] * len(rows)
+
+    monkeypatch.setattr(_evaluate, "replies", crowded)
+    for module in (_evaluate, _rounds):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    data = {"path": tickets("abc", 80), "columns": {"prompt": "text", "response": "category"}, "eval_size": 90}
+    run = ftnb.train(model=tiny, data=data, train={"steps": 60, "lr": 3e-3}, run={"report_time": report_time})
+    report = json.loads((run.path / "report.json").read_text())
+    count = report["scores"]["compared"]
+    assert count in compared and report["scores"]["measures"][0]["gain"]
+    assert report["verdict"].startswith("Better") and f" {count} " in report["verdict"]
+    assert f"after {count} of 90 rows" in report["notes"][0]
+
+
+def test_runs_are_ranked_by_score_and_none_is_left_out(classifier):
+    for name in ("right", "wrong"):
+        shutil.copytree(classifier.path, f"runs/{name}")
+    wrong = RunFolder("runs/wrong")
+    report = json.loads((wrong.path / "report.json").read_text())
+    report["scores"]["measures"][0]["after"] = [0, 0, 0.1]
+    (wrong.path / "report.json").write_text(json.dumps(report | {"after": {"loss": 1e-6}}))
+    for number in range(520):
+        (folder := Path(f"runs/many/{number}")).mkdir(parents=True)
+        shutil.copy(classifier.path / "ftnb-run.json", folder)
+    table = ftnb.runs("runs")
+    assert [Path(path).name for path in table.path[:2]] == ["right", "wrong"] and len(table) == 522
+    assert table.eval_loss[1] < table.eval_loss[0]
+
+
+@pytest.mark.parametrize("report_time", ["5m", 0])
+def test_a_ruined_run_looks_the_same_everywhere_and_its_rate_is_named(tiny, tickets, monkeypatch, report_time):
+    pages = []
+
+    def display(bundle, **_):
+        pages.append(bundle)
+        return SimpleNamespace(update=display)
+
+    monkeypatch.setattr(IPython.display, "display", display)
+    monkeypatch.setattr(_dashboard, "kernel", object)
+    data = {"path": tickets("abc", 20), "columns": {"prompt": "text", "response": "category"}, "eval_size": 12}
+    run = ftnb.train(
+        model=tiny, method="full", data=data, train={"steps": 8, "lr": 0.3}, run={"report_time": report_time}
+    )
+    in_cell = pages[-1]["text/html"]
+    run.watch()
+    follower = _dashboard.RunFollower(RunFolder(run.path))
+    follower.update()
+    assert GREEN not in page("name", follower)["text/html"]
+    for board in (in_cell, pages[-1]["text/html"]):
+        assert GREEN not in board and f"color:{ORANGE}" in board
+    status = CliRunner().invoke(_app(), ["status", str(run.path)]).stdout
+    for view in (in_cell, pages[-1]["text/html"], run._repr_html_(), repr(run), status, as_text(run.evaluate())):
+        assert "train.lr=0.3 is 3,000 times the 0.0001" in view
+        assert "for longer" not in view and "Raise train" not in view
+
+
+def test_a_good_run_is_green(classifier, monkeypatch):
+    pages = []
+    monkeypatch.setattr(IPython.display, "display", lambda bundle, **_: pages.append(bundle))
+    monkeypatch.setattr(_dashboard, "kernel", object)
+    classifier.watch()
+    assert f"color:{GREEN}" in pages[-1]["text/html"] and "Better: accuracy" in pages[-1]["text/plain"]

@@ -69,9 +69,10 @@ class Run:
 
     def watch(self) -> None:
         "Shows the live dashboard of a run that another process is training."
+        from ftnb.evaluation._findings import judge
         from ftnb.monitor._dashboard import watch
 
-        watch(self.path)
+        watch(self.path, judge)
 
     def compare(self) -> Any:
         "A notebook panel that answers a prompt before and after training, side by side."
@@ -80,7 +81,12 @@ class Run:
         return compare(self._folder)
 
     def chat(
-        self, prompt: str | list[dict[str, Any]] | dict[str, Any], *, images: Any = None, max_new_tokens: int = 256
+        self,
+        prompt: str | list[dict[str, Any]] | dict[str, Any],
+        *,
+        images: Any = None,
+        max_new_tokens: int | None = None,
+        keep_reasoning: bool = False,
     ) -> str:
         """The trained model's answer to a message, to a list of them with roles, or to a row with the run's columns.
 
@@ -89,26 +95,32 @@ class Run:
         from ftnb.inference._chat import about
 
         prompt = prompt if images is None or isinstance(prompt, dict) else about(prompt, images)
-        return self.generate([prompt], max_new_tokens=max_new_tokens)[0]
+        return self.generate([prompt], max_new_tokens=max_new_tokens, keep_reasoning=keep_reasoning)[0]
 
     def generate(
         self,
         prompts: Iterable[str | list[dict[str, Any]] | dict[str, Any]] | str | PathLike[str],
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float = 0,
         raw: bool = False,
+        keep_reasoning: bool = False,
     ) -> list[str]:
         """An answer for each prompt in a list, or each row of a table or a file, in order.
 
-        With `raw`, each prompt is text to go on from, and no chat template is applied.
+        With `raw`, each prompt is text to go on from, and no chat template is applied. With `keep_reasoning`, any
+        reasoning comes before the answer, in `<think>` tags. `max_new_tokens` is by default 256, and room for the
+        reasoning that the run learned.
         """
+        from ftnb.evaluation._held_out import default_limit
         from ftnb.inference._chat import generate
 
         has_rows = isinstance(prompts, list) and any(isinstance(row, dict) and "role" not in row for row in prompts)
         is_table = has_rows or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
         asked: Any = self._as_path(prompts) if is_table else prompts
-        return generate(self._folder, asked, max_new_tokens, temperature, raw, say)
+        if max_new_tokens is None:
+            max_new_tokens = default_limit(self._folder)
+        return generate(self._folder, asked, max_new_tokens, temperature, raw, say, keep_reasoning)
 
     def predict(
         self,
@@ -117,7 +129,7 @@ class Run:
         *,
         column: str | None = None,
         sheet: str | None = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         overwrite: bool = False,
     ) -> "DataFrame":
         """The rows of `data` in order, each with a `prediction` and, if the run learned labels, a `confidence`.
@@ -151,7 +163,7 @@ class Run:
         max_new_tokens: int | None = None,
         report: str | PathLike[str] | None = None,
     ) -> dict[str, Any]:
-        """The figures `before` and `after` training, the `answers` to the first `limit` rows, and any `warnings`.
+        """The figures `before` and `after` training, the `answers` to a sample of `limit` rows, and any `warnings`.
 
         `data` is anything that `train` takes; by default, the run's held-out rows. `metric(answer, wanted)` returns a
         number, whose mean is reported. `report` names a new HTML file to write.
@@ -211,6 +223,8 @@ class Run:
         return run_report(self._folder, run_evaluation(self._folder, state == "finished"), state, not is_drawn)
 
     def __repr__(self) -> str:
+        from ftnb.evaluation._findings import judge
+
         status, config = self._folder.status(), self.config
         if chosen := self._folder.chosen:
             return printable(f"The model of step {step_of(chosen, self._folder):,}, in {chosen}")
@@ -222,4 +236,7 @@ class Run:
             "result" if self.result else "folder": self.result or self.path,
         }
         shown = [f"  {name:<14}{value}" for name, value in lines.items() if value]
+        judgement = judge(self._folder) if status.state == "finished" else None
+        if judgement and judgement.is_bad:
+            shown += [f"  {line}" for line in judgement.lines()]
         return printable("\n".join([f"Run {status.state} at step {status.step:,} of {status.steps:,}", *shown]))

@@ -8,6 +8,7 @@ __all__ = ['chat']
 # %% ../../nbs/cli/07_chat.ipynb #e6d5c966
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -38,7 +39,9 @@ def _turns() -> Iterator[str]:
 def chat(
     run: RunPath,
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the trained default.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest reply. By default 512, and room for any reasoning.")
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each line as plain text, with no template.")] = False,
     image: Annotated[
@@ -54,9 +57,12 @@ def chat(
     if raw and system:
         raise InputError("--raw applies no template, so it has no place for --system. Leave one out.")
     preload("ftnb.inference._chat")
+    from ftnb.evaluation._held_out import default_limit
     from ftnb.inference._chat import ChatSession
 
-    talk = ChatSession(folder, system, lambda piece: print(piece, end="", flush=True), raw)
+    max_new_tokens = max_new_tokens or default_limit(folder, 512)
+    show = partial(print, end="", flush=True)
+    talk = ChatSession(folder, system, show, raw, show_reasoning=partial(show, file=sys.stderr))
     waiting = list(image or ())
     for line in _turns():
         if line.startswith("/image "):

@@ -20,7 +20,9 @@ def predict(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .csv, .xlsx, .jsonl or .parquet file to write.")],
     column: Annotated[str | None, typer.Option(help="The column of prompts. By default, the run's own.")] = None,
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet, if it has several.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="The longest answer, unless the run learned labels.")] = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply. By default 256, and room for any reasoning.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it is there.")] = False,
     model: BaseModel = None,
     trust_remote_code: Trust = False,

@@ -21,14 +21,23 @@ def status(
     pause: Annotated[bool, typer.Option("--pause", help="Ask the run to save and pause after its step.")] = False,
 ) -> None:
     "Show how a run stands."
+    from ftnb.evaluation._findings import judge
     from ftnb.monitor._status import run_status, status_lines
     from ftnb.run._folder import RunFolder
 
     facts = run_status(run)
+    judgement = judge(RunFolder(run)) if facts["state"] == "finished" else None
+    facts["verdict"] = judgement.verdict if judgement else None
+    facts["warnings"] = list(judgement.warnings) if judgement else []
     if pause and facts["state"] != "running":
         raise InputError(f"{run} is not running, so there is nothing to pause. Its state is {facts['state']}.")
     if pause:
         RunFolder(run).request_stop()
     if as_json:
         return print_json(lambda: facts)
-    print(printable("\n".join(status_lines(facts) + ["Asked it to save and pause."] * pause)))
+    lines = status_lines(facts)
+    if judgement:
+        lines += judgement.lines()
+    if pause:
+        lines.append("Asked it to save and pause.")
+    print(printable("\n".join(lines)))

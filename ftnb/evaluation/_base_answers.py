@@ -15,7 +15,7 @@ from .._cache import cache_root, digest
 from ..data.chat._formatter import ChatFormatter
 from ..data.readers._records import RowError
 from ._held_out import Training
-from ..inference._generate import Reply
+from ..inference._generate import Completion
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import usable_precision
 from ..run._folder import RunFolder
@@ -51,8 +51,8 @@ def remembered(
     rows: Sequence[list[int]],
     stops: list[int],
     limit: int,
-    answer: Callable[[list[list[int]]], list[Reply]],
-) -> list[Reply]:
+    answer: Callable[[list[list[int]]], list[Completion]],
+) -> list[Completion]:
     "The base's replies to `rows`. Only those that aren't known are passed to `answer`."
     config, record, known = folder.config(), folder.record(), dict[str, list[int]]()
     assert record is not None
@@ -63,9 +63,11 @@ def remembered(
         with suppress(ValueError):  # a line that a kill cut short
             known |= json.loads(line)
 
-    def reply(row: list[int]) -> Reply | None:
+    def reply(row: list[int]) -> Completion | None:
         ids = known.get(digest(row), [])[:limit]
-        return Reply(ids, "stop") if ids and ids[-1] in stops else Reply(ids, "length") if len(ids) == limit else None
+        if ids and ids[-1] in stops:
+            return Completion(ids, "stop")
+        return Completion(ids, "length") if len(ids) == limit else None
 
     missing = {digest(row): row for row in rows if not reply(row)}
     fresh = dict(zip(missing, answer(list(missing.values())), strict=True)) if missing else {}
@@ -73,4 +75,4 @@ def remembered(
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:
             file.writelines("\n" + json.dumps({key: one.ids}) for key, one in fresh.items() if one.end != "time")
-    return [fresh.get(digest(row)) or reply(row) or Reply([], "time") for row in rows]
+    return [fresh.get(digest(row)) or reply(row) or Completion([], "time") for row in rows]

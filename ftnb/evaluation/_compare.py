@@ -20,21 +20,24 @@ from ..run._folder import RunFolder
 # %% ../../nbs/evaluation/08_compare.ipynb #bd0be0b2
 def stream_answers(folder: RunFolder, prompt: str, images: list[bytes], most: int, show: Callable[[str], None]) -> None:
     "Calls `show` with the two answers as HTML, again whenever they have grown."
-    from ftnb.inference._chat import about
-    from ftnb.inference._generate import Streamer, replies
+    from ftnb.data.chat._replies import Reply
+    from ftnb.inference._chat import about, stream_reply
     from ftnb.inference._saved import base_model, saved_formatter, saved_model, trained_model
 
-    formatter, shown = saved_formatter(folder, saved_model(folder)), {"base": _aside("Waiting…"), "tuned": ""}
+    formatter = saved_formatter(folder, saved_model(folder))
+    shown = {"base": _aside("Waiting…"), "tuned": ""}
 
     def answer(side: str, model: Any) -> None:
-        def grow(piece: str) -> None:
-            shown[side] += text(piece)
+        def grow(reply: Reply) -> None:
+            reasoning = _aside(text(reply.reasoning)) if reply.reasoning else ""
+            shown[side] = reasoning + text(reply.answer)
             show(_columns(**shown))
 
-        shown[side], ids = "", formatter.prompt_ids(about(prompt, images))
-        (reply,) = replies(model, [ids], formatter.stop_ids, most, streamer=Streamer(formatter, grow))
-        cut = _aside(f"It hadn't ended after {most:,} tokens.") if reply.end == "length" else ""
-        shown[side] = text(reply.text(formatter.tokenizer)) + cut or _aside("It said nothing.")
+        reply, completion = stream_reply(model, formatter, formatter.prompt_ids(about(prompt, images)), most, 0, grow)
+        if completion.end == "length":
+            shown[side] += _aside(f"It hadn't ended after {most:,} tokens.")
+        elif not reply.answer:
+            shown[side] += _aside("It said nothing.")
         show(_columns(**shown))
 
     answer("tuned", trained_model(folder)[0])

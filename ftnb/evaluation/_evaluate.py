@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -25,14 +25,18 @@ from ..config._preference import BUILT_IN_REWARDS
 from ..data._groups import Group
 from ..data._prepare import cut_length
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._replies import parser_for
 from ._base_answers import example_turns, remembered, with_examples
 from ._checks import GENERAL_PROMPTS, agreement, scoring, suspect_rows
 from ._findings import Evaluation, figures_of, run_warnings
-from ._held_out import HeldOut, held_out_in, own_held_out, saved_encoding, training_of
+from ._held_out import HeldOut, Training, held_out_in, own_held_out, saved_encoding, training_of
 from ._report import as_page, render
+from ._rounds import in_rounds
+from ._sample import fair_order, fair_sample
 from ._scores import score_answers
-from ..inference._generate import Reply, replies
-from ..inference._prompts import EvalPrompt
+from ._trained_rows import after_reasoning
+from ..inference._generate import Completion, replies
+from ..inference._prompts import EvalPrompt, bare_case
 from ..inference._saved import base_model, saved_model, trained_model
 from ..models._load import Model
 from ..models.families._family import positions
@@ -60,7 +64,7 @@ def _score(metric: Metric, said: str, wanted: str) -> float:
 # %% ../../nbs/evaluation/07_evaluate.ipynb #1a4d5142
 def _answer_figures(answers: list[dict[str, Any]], when: str, metric: Metric | None) -> dict[str, Any]:
     done = [row for row in answers if row[f"{when}_end"] != "time"]
-    cut = [row for row in answers if row[f"{when}_end"] == "time" and row[when]]
+    cut = [row for row in answers if row[f"{when}_end"] == "time" and (row[when] or f"{when}_reasoning" in row)]
     figures: dict[str, Any] = {"answered": len(done)} if answers else {}
     chats = [row for row in done if not isinstance(row["prompt"], str)]  # plain text isn't meant to stop
     if chats and not cut:
@@ -81,6 +85,11 @@ def answer_limit(cases: Sequence[EvalPrompt], formatter: ChatFormatter, most: in
     unknown = [64 if isinstance(case.prompt, str) else 256 for case in cases if not case.wanted]
     return min(most, max([*lengths, *unknown], default=1))
 
+# %% ../../nbs/evaluation/07_evaluate.ipynb #61722b99
+def _some_groups(groups: list[Group], most: int) -> list[Group]:
+    references = [str(group.fields["columns"].get("reference")) for group in groups]
+    return [groups[index] for index in fair_sample([group.source for group in groups], references, most)]
+
 # %% ../../nbs/evaluation/07_evaluate.ipynb #18cfd9b6
 def _objectives(folder: RunFolder, data: HeldOut, limit: int, notes: list[str]) -> list[tuple[Objective, list[Group]]]:
     config, found = folder.config(), []
@@ -93,7 +102,7 @@ def _objectives(folder: RunFolder, data: HeldOut, limit: int, notes: list[str]) 
                     f"{foreign[0].partition('#')[0]} is code that the run names. To run it, pass --trust-remote-code."
                 )
             objective = OBJECTIVES[name](config.preference, encoding, groups, cut_length(config.data, encoding))
-            found.append((objective, groups[:limit] if samples else groups))
+            found.append((objective, _some_groups(groups, limit) if samples else groups))
         except InputError as error:
             notes.append(f"No reward was measured: {error}")
     return [(objective, groups) for objective, groups in found if groups]
@@ -107,24 +116,113 @@ def _measures(model: Model, folder: RunFolder, work: Sequence[tuple[Objective, l
             figures |= figures_of(outcome.metrics) | ({"sources": outcome.sources} if outcome.sources else {})
     return figures
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #5bad7c80
-def _replies(
-    model: Model, title: str, stops: list[int], limit: int, seconds: float, rows: Sequence[list[int]]
-) -> list[Reply]:
-    with tqdm(desc=title, total=len(rows), leave=False, unit=" answers", delay=2) as bar:
-        return replies(model, rows, stops, limit, seconds=seconds, done=bar.update)
+# %% ../../nbs/evaluation/07_evaluate.ipynb #4ad14320
+class _Asker:
+    "Puts prompts to a run's models within `seconds` in all, or `longest` if that is what a verdict takes."
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #7bfa6d9b
-def _answers(cases: Sequence[EvalPrompt], tokenizer: Any, **said: Sequence[Reply]) -> list[dict[str, Any]]:
-    rows = []
-    for at, case in enumerate(cases):
-        row = {"row": case.name, "prompt": case.prompt, "wanted": case.wanted}
-        for when, all_said in said.items():
-            reply = all_said[at] if all_said else None
-            row[when] = reply.text(tokenizer, raw=isinstance(case.prompt, str)) if reply else None
-            row[f"{when}_end"] = reply.end if reply else None
-        rows.append(row)
+    def __init__(self, folder: RunFolder, stops: list[int], seconds: float, longest: float) -> None:
+        self._folder = folder
+        self._stops = stops
+        self.deadline = time.monotonic() + seconds
+        self._grace = longest - seconds if longest > seconds else 0
+
+    def ask(
+        self, model: Model, title: str, rows: Sequence[Sequence[list[int]]], limit: int, share: float, is_base: bool
+    ) -> list[list[Completion]]:
+        "The completions of each row's prompts, in a `share` of the time that is left."
+        left = self.deadline - time.monotonic()
+        longest = min(1.5 * share, 1) * max(left + self._grace, 0)
+        first_round = 32 if model.device.type == "cuda" else 8  # on a GPU, more rows take hardly longer
+        with tqdm(desc=title, total=sum(map(len, rows)), leave=False, unit=" answers", delay=2) as bar:
+
+            def answer(prompts: list[list[int]], seconds: float) -> list[Completion]:
+                def generate(missing: list[list[int]]) -> list[Completion]:
+                    return replies(model, missing, self._stops, limit, seconds=seconds, done=bar.update)
+
+                return remembered(self._folder, prompts, self._stops, limit, generate) if is_base else generate(prompts)
+
+            return in_rounds(answer, rows, share * max(left, 0), longest, first_round)
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #eea5b7a5
+def _fields(
+    name: str, case: EvalPrompt, prompt: list[int], said: Completion, formatter: ChatFormatter
+) -> dict[str, Any]:
+    parser = parser_for(formatter)
+    if isinstance(case.prompt, str):
+        return {name: parser.text(said.ids), f"{name}_end": said.end}
+    reply = parser.parse(said.ids, prompt)
+    reasoning = {f"{name}_reasoning": reply.reasoning} if reply.reasoning else {}
+    return {name: reply.answer, f"{name}_end": said.end, **reasoning}
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #91dc63c0
+def _trained_answers(
+    asker: _Asker, folder: RunFolder, title: str, cases: Sequence[EvalPrompt], limit: int, share: float
+) -> dict[int, dict[str, Any]]:
+    "A row for each of `cases` that the trained model reached, by its index, in the order of asking."
+    model, formatter = trained_model(folder)
+    order = fair_order([None] * len(cases), [case.wanted for case in cases])
+    completions = asker.ask(model, title, [[cases[index].ids] for index in order], limit, share, is_base=False)
+    rows = {}
+    for index, (said,) in zip(order, completions, strict=True):
+        case = cases[index]
+        if said.ids:
+            row = {"row": case.name, "prompt": case.prompt, "wanted": case.wanted, "before": None, "before_end": None}
+            rows[index] = row | _fields("after", case, case.ids, said, formatter)
     return rows
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #a20e5b9e
+def _base_prompts(
+    case: EvalPrompt, training: Training, turns: list[dict[str, Any]], formatter: ChatFormatter, room: int
+) -> dict[str, list[int]]:
+    "The ways in which the base is asked, by the name of their column."
+    is_direct = case.wanted and training.rows and not training.reasoning_tokens
+    skip = parser_for(formatter).skip_ids if is_direct else []
+    prompts = {"before": case.ids + skip if len(case.ids + skip) < room else case.ids}
+    shown = with_examples(case, turns, formatter)
+    if shown and len(shown + skip) < room:
+        prompts["shown"] = shown + skip
+    return prompts
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #c339d52c
+def _token_limit(folder: RunFolder, cases: Sequence[EvalPrompt], training: Training, formatter: ChatFormatter) -> int:
+    "Enough for the wanted answers, for the reasoning that was learned, and for what was sampled in training."
+    config = folder.config()
+    before_answer = training.reasoning_room or len(parser_for(formatter).skip_ids)
+    sampled = OBJECTIVES[config.objective].workload(config.preference).sampled_tokens
+    return max(answer_limit(cases, formatter, most=1024) + before_answer, sampled)
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #f6d92e9c
+def _checks(
+    folder: RunFolder,
+    training: Training,
+    sample: list[int],
+    general: dict[tuple[int, ...], Completion],
+    deadline: float,
+) -> Evaluation:
+    "What was forgotten of the base's `general` answers, and the training rows that may be mislabelled."
+    model, formatter = trained_model(folder)
+    if training.reasoning_tokens:
+        training = replace(training, rows=[after_reasoning(row, formatter) for row in training.rows])
+    answers = [completion.ids for completion in general.values()]
+    checks: Evaluation = {}
+    with scoring(model, folder.config(), sample) as policy:
+        if answers and all(answers):
+            checks["general_agreement"] = agreement(policy, [list(prompt) for prompt in general], answers)
+        checks["suspects"] = suspect_rows(policy, training, min(deadline, time.monotonic() + 60))
+    return checks
+
+# %% ../../nbs/evaluation/07_evaluate.ipynb #3f87e3bd
+def _notes(cases: int, usable: int, answers: list[dict[str, Any]]) -> list[str]:
+    notes = []
+    if usable < cases:
+        notes.append(f"{cases - usable} prompts were too long for the model to answer.")
+    finished = sum("time" not in (row["before_end"], row["after_end"]) for row in answers)
+    if finished < usable:
+        notes.append(
+            f"Time ran out after {finished:,} of {usable:,} rows were compared. "
+            "Raise run.report_time, or use `ftnb eval`."
+        )
+    return notes
 
 # %% ../../nbs/evaluation/07_evaluate.ipynb #127bbadb
 def before_and_after(
@@ -133,62 +231,68 @@ def before_and_after(
     work: Sequence[tuple[Objective, list[Group]]] = (),
     *,
     seconds: float = math.inf,
+    longest: float = 0,
     max_new_tokens: int | None = None,
     metric: Metric | None = None,
 ) -> Evaluation:
-    "Both models' answers to `cases`, within about `seconds` once they are loaded, and their measures on `work`."
+    """Both models' answers to `cases`, and their measures on `work`.
+
+    Once the models are loaded it takes about `seconds`, or up to `longest` to compare enough rows for a verdict.
+    """
     model, formatter = trained_model(folder)
-    config, training, room = folder.config(), training_of(folder), positions(model.config.get_text_config())
-    usable, deadline = [case for case in cases if 0 < len(case.ids) < room], time.monotonic() + seconds
-    earlier = training.earlier[:100] if cases else []
-    limit, stops = max_new_tokens or answer_limit(usable + earlier, formatter, most=1024), formatter.stop_ids
-
-    def ask(model: Model, title: str, share: float, most: int = limit) -> Callable[[Any], list[Reply]]:
-        return partial(_replies, model, title, stops, most, share * max(deadline - time.monotonic(), 0))
-
-    after = ask(model, "Trained model", 1 / 2)([case.ids for case in usable])
-    reached, after = [case for case, reply in zip(usable, after, strict=True) if reply.ids], [r for r in after if r.ids]
-    then = {"after": ask(model, "Earlier rows", 1 / 3)([case.ids for case in earlier])}
-    is_chat = any(not isinstance(case.prompt, str) for case in reached)
-    general = [formatter.prompt_ids(text) for text in GENERAL_PROMPTS] if is_chat else []
-    figures, said, usual = {"before": dict[str, Any](), "after": {}}, {"before": list[Reply]()}, list[Reply]()
+    room = positions(model.config.get_text_config())
     del model
-    if has_base := config.method != "scratch":
-        loading, turns = time.monotonic(), example_turns(training, formatter, min(1500, room // 2))
-        shown = {at: ids for at, case in enumerate(reached) if (ids := with_examples(case, turns, formatter))}
-        shown = {at: ids for at, ids in shown.items() if len(ids) < room}
+    training = training_of(folder)
+    usable = [bare_case(case, formatter) for case in cases if 0 < len(case.ids) < room]
+    earlier = [bare_case(case, formatter) for case in training.earlier] if cases else []
+    earlier = [earlier[index] for index in fair_sample([None] * len(earlier), [case.wanted for case in earlier], 100)]
+    limit = max_new_tokens or _token_limit(folder, usable + earlier, training, formatter)
+    has_base = folder.config().method != "scratch"
+    asker = _Asker(folder, formatter.stop_ids, seconds, longest)
+    rows = _trained_answers(asker, folder, "Trained model", usable, limit, 1 / 3 if has_base else 2 / 3)
+    earlier_rows = _trained_answers(asker, folder, "Earlier rows", earlier, limit, 1 / 5)
+    figures: Evaluation = {"before": {}, "after": {}}
+    general: dict[tuple[int, ...], Completion] = {}
+
+    def add_base(
+        base: Model, title: str, cases: list[EvalPrompt], rows: dict[int, Any], turns: list[Any], share: float
+    ) -> None:
+        ways = [_base_prompts(cases[index], training, turns, formatter, room) for index in rows]
+        completions = asker.ask(base, title, [list(prompts.values()) for prompts in ways], limit, share, is_base=True)
+        for index, prompts, row_completions in zip(rows, ways, completions, strict=True):
+            if turns:
+                rows[index] |= {"shown": None, "shown_end": None}
+            for (name, prompt), said in zip(prompts.items(), row_completions, strict=True):
+                rows[index] |= _fields(name, cases[index], prompt, said, formatter)
+
+    if has_base:
+        loading = time.monotonic()
         with base_model(folder) as base:
-            deadline += time.monotonic() - loading
-
-            def of_base(title: str, rows: Sequence[list[int]], share: float, most: int = limit) -> list[Reply]:
-                return remembered(folder, rows, stops, most, ask(base, title, share, most))
-
-            said["before"] = of_base("Base model", [case.ids for case in reached], 1 / 2)
-            then["before"] = of_base("Base model, earlier rows", [case.ids for case in earlier], 1 / 3)
-            with_turns = dict(zip(shown, of_base("Base model with examples", [*shown.values()], 2 / 3), strict=True))
-            said |= {"shown": [with_turns.get(at) for at in range(len(reached))]} if shown else {}  # type: ignore[misc]
-            usual = of_base("General prompts", general, 1 / 2, most=32)
+            asker.deadline += time.monotonic() - loading
+            turns = example_turns(training, formatter, min(1500, room // 2))
+            add_base(base, "Base model", usable, rows, turns, 3 / 5 if earlier else 4 / 5)
+            add_base(base, "Base model, earlier rows", earlier, earlier_rows, [], 2 / 3)
+            if time.monotonic() < asker.deadline and any(not isinstance(row["prompt"], str) for row in rows.values()):
+                prompts = [formatter.prompt_ids(text) for text in GENERAL_PROMPTS]
+                (completions,) = asker.ask(base, "General prompts", [prompts], 32, 1 / 3, is_base=True)
+                general = dict(zip(map(tuple, prompts), completions, strict=True))
             figures["before"] = _measures(base, folder, work) if work else {}
         del base  # and by now each objective holds its reference's scores
     figures["after"] = _measures(trained_model(folder)[0], folder, work) if work else {}
-    answers = _answers(reached, formatter.tokenizer, **said, after=after)
+    answers = [rows[index] for index in sorted(rows)]
     for when in ("before", "after") if has_base else ("after",):
         figures[when] |= _answer_figures(answers, when, metric)
-    found: Evaluation = figures | score_answers(answers, training.labels)
-    if scored := score_answers(_answers(earlier, formatter.tokenizer, **then), training.earlier_labels):
-        found["earlier"] = scored["scores"]
-    if reached and time.monotonic() < deadline:
-        with scoring(trained_model(folder)[0], config, reached[0].ids) as policy:
-            if usual and all(reply.ids for reply in usual):
-                found["general_agreement"] = agreement(policy, general, [reply.ids for reply in usual])
-            found["suspects"] = suspect_rows(policy, training, min(deadline, time.monotonic() + 60))
-    for row in [*answers, *found.get("suspects", {}).get("rows", ())]:
+    evaluation = figures | score_answers(answers, training.labels)
+    earlier_scores = score_answers(list(earlier_rows.values()), training.earlier_labels)
+    if earlier_scores:
+        evaluation["earlier"] = earlier_scores["scores"]
+    if rows and time.monotonic() < asker.deadline:
+        evaluation |= _checks(folder, training, usable[0].ids, general, asker.deadline)
+    for row in [*answers, *evaluation.get("suspects", {}).get("rows", ())]:
         keys = [key for turn in row["prompt"] if isinstance(turn, dict) for key in turn.get("images", ())]
-        row |= {"pictures": list(map(formatter._pictures.thumbnail, keys))} if keys else {}
-    notes = [f"{len(cases) - len(usable)} prompts were too long for the model to answer."] * (len(usable) < len(cases))
-    if any(reply.end == "time" for reply in said["before"] + after) or len(reached) < len(usable):
-        notes.append("Time ran out before every answer was finished. Raise run.report_time, or use `ftnb eval`.")
-    return {**found, "answers": answers, "max_new_tokens": limit, "notes": notes}
+        if keys:
+            row["pictures"] = list(map(formatter._pictures.thumbnail, keys))
+    return evaluation | {"answers": answers, "max_new_tokens": limit, "notes": _notes(len(cases), len(usable), answers)}
 
 # %% ../../nbs/evaluation/07_evaluate.ipynb #91452e26
 def evaluate(
@@ -201,7 +305,7 @@ def evaluate(
     max_new_tokens: int | None,
     report: str | os.PathLike[str] | None,
 ) -> Evaluation:
-    "The measures on all of `path`, or else of the run's held-out rows, and the answers to the first `limit`."
+    "The measures on all of `path`, or else of the run's held-out rows, and the answers to a sample of `limit`."
     if limit < 0 or (max_new_tokens is not None and max_new_tokens < 1):
         raise InputError("limit must be 0 or more, and max_new_tokens 1 or more.")
     if metric is not None and not callable(metric):

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Evaluation', 'AUDIT', 'loss_figures', 'measures', 'figures_of', 'kept_data', 'saved_answers', 'run_warnings',
-           'run_evaluation', 'warnings_for', 'table', 'verdict', 'score_table', 'remarks', 'as_text']
+           'run_evaluation', 'warnings_for', 'table', 'verdict', 'judgement_of', 'judge', 'score_table', 'remarks',
+           'as_text']
 
 # %% ../../nbs/evaluation/02_findings.ipynb #bb7d680b
 import json
@@ -16,15 +17,17 @@ from statistics import fmean
 from typing import Any
 
 from .._errors import printable
-from ..config._config import KEPT_DATA
+from ..config._config import KEPT_DATA, with_defaults
+from ..monitor._dashboard_view import Judgement
 from ..run._events import LogEntry
-from ..run._folder import ANSWERS, BEST, RunFolder
+from ..run._folder import ANSWERS, BEST, REPORT, RunFolder
 from ..run._results import step_of
 from ..run._sealed import find_damage, read_seal, weights_id
 
 # %% ../../nbs/evaluation/02_findings.ipynb #5b41a736
 Evaluation = dict[str, Any]
 AUDIT = "audit.json"
+_BAD_VERDICTS = ("Worse", "No clear")
 
 # %% ../../nbs/evaluation/02_findings.ipynb #b0a5dbe8
 def loss_figures(loss: float | None, accuracy: float | None) -> dict[str, float | None]:
@@ -74,8 +77,12 @@ def _audit(folder: RunFolder) -> dict[str, list[str]]:
 def run_warnings(folder: RunFolder, found: Evaluation, step: int, expects_gain: bool) -> list[str]:
     "What is wrong with the run's data, with its curves up to `step`, and with the figures `found`."
     best = (read_seal(folder.path / BEST) or {}).get("at_step")
-    warnings = _curve_warnings(folder.events(), step, best) + warnings_for(found, expects_gain)
-    warnings = warnings or (_too_short(found, step) if "perplexity" in found["after"] else [])
+    config = folder.config()
+    usual = saved_answers(folder).get("usual_lr") or with_defaults(config.replace(train={"lr": None})).train.lr
+    too_high = _rate_warnings(found, config.train.lr, usual) if expects_gain and config.train.lr and usual else []
+    warnings = too_high + _curve_warnings(folder.events(), step, best) + warnings_for(found, expects_gain, not too_high)
+    if not warnings and "perplexity" in found["after"]:
+        warnings = _too_short(found, step)
     return _audit(folder)["warnings"] + warnings
 
 # %% ../../nbs/evaluation/02_findings.ipynb #49dd5d74
@@ -111,28 +118,29 @@ def _curve_warnings(events: list[LogEntry], step: int, kept_step: int | None = N
         found.append(f"{bad:,} steps had a loss that wasn't finite, and weren't learned from. Lower train.lr.")
     return found
 
-# %% ../../nbs/evaluation/02_findings.ipynb #2360db91
-def _loss_warnings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+# %% ../../nbs/evaluation/02_findings.ipynb #1dd4e5e6
+def _loss_warnings(before: dict[str, Any], after: dict[str, Any], needs_more: bool) -> list[str]:
     was, now = before.get("loss"), after.get("loss")
     if "loss" in after and now is None:
         return ["The held-out loss isn't finite. Set model.precision=fp32, or lower train.lr."]
     if was is None or now is None or now < 0.99 * was:
         return []
     fix = "Lower train.lr, or train for fewer epochs." if now > 1.02 * was else "Raise train.lr or train.epochs."
-    return [f"No gain: the held-out loss went from {was:.3f} to {now:.3f}. {fix}"]
+    finding = f"No gain: the held-out loss went from {was:.3f} to {now:.3f}."
+    return [f"{finding} {fix}" if needs_more else finding]
 
-# %% ../../nbs/evaluation/02_findings.ipynb #26663b6b
-def warnings_for(found: Evaluation, expects_gain: bool = True) -> list[str]:
-    "What is wrong with these figures and answers."
+# %% ../../nbs/evaluation/02_findings.ipynb #2b064324
+def warnings_for(found: Evaluation, expects_gain: bool = True, needs_more: bool = True) -> list[str]:
+    "What is wrong with these figures and answers. Unless it `needs_more`, no more training is advised."
     before, after = found["before"], found["after"]
     by_reward = "answers_cut" in after  # its answers were sampled
-    warnings = _loss_warnings(before, after) if expects_gain and not by_reward else []
+    warnings = _loss_warnings(before, after, needs_more) if expects_gain and not by_reward else []
     if expects_gain and by_reward and after.get("reward", math.inf) <= before.get("reward", -math.inf):
         warnings.append(f"No gain: the held-out reward went from {before['reward']:.3f} to {after['reward']:.3f}.")
     if after.get("stopped", 1) < 0.9:
         warnings.append(
             f"Answers cut short: {1 - after['stopped']:.0%} of them hadn't stopped after {found['max_new_tokens']:,} "
-            "tokens. Train for longer."
+            f"tokens.{' Train for longer.' if needs_more else ''}"
         )
     if before.get("short") == after.get("short") and after.get("exact_match", 1) < before.get("exact_match", 0):
         warnings.append("The base model got more answers exactly right than the trained one does.")
@@ -143,7 +151,8 @@ def warnings_for(found: Evaluation, expects_gain: bool = True) -> list[str]:
         )
     stopped = [row for row in found["answers"] if row["after_end"] == "stop" and row["wanted"]]
     if len(stopped) >= 5 and len({row["after"] for row in stopped}) == 1 < len({row["wanted"] for row in stopped}):
-        warnings.append("The trained model gives every prompt the same answer. Train for longer, or on more rows.")
+        fix = " Train for longer, or on more rows." if needs_more else ""
+        warnings.append(f"The trained model gives every prompt the same answer.{fix}")
     elif len(stopped) >= 5 and sum(4 * len(row["after"]) < len(row["wanted"]) for row in stopped) > len(stopped) / 2:
         warnings.append("Answers stop early: most are under a quarter as long as the wanted ones.")
     return warnings
@@ -156,6 +165,17 @@ def _too_short(found: Evaluation, step: int) -> list[str]:
     return [
         f"Probably too short: most answers differ from the wanted ones, and the run had only {step} steps. "
         "Raise train.epochs, and it carries on from here."
+    ]
+
+# %% ../../nbs/evaluation/02_findings.ipynb #7431505d
+def _rate_warnings(found: Evaluation, rate: float, usual: float) -> list[str]:
+    is_ruined = rate >= 100 * usual and (found["after"].get("accuracy") or 1) < 0.5
+    has_failed = warnings_for(found) or found.get("verdict", "").startswith(_BAD_VERDICTS)
+    if rate < 10 * usual or not (has_failed or is_ruined):
+        return []
+    return [
+        f"The rate is probably too high: train.lr={rate:g} is {rate / usual:,.0f} times the {usual:g} that ftnb "
+        f"would choose. Train again with train.lr={usual:g}."
     ]
 
 # %% ../../nbs/evaluation/02_findings.ipynb #2b21a3a7
@@ -198,6 +218,17 @@ def verdict(found: Evaluation) -> str:
     if found.get("verdict") or was is None or now is None:
         return str(found.get("verdict", ""))
     return f"The held-out {key} went from {was:.3f} to {now:.3f}; no answers were scored."
+
+# %% ../../nbs/evaluation/02_findings.ipynb #2e86b847
+def judgement_of(found: Evaluation) -> Judgement:
+    "The verdict and the warnings, and whether they are bad news."
+    words = verdict(found)
+    return Judgement(words, tuple(found["warnings"]), bool(found["warnings"]) or words.startswith(_BAD_VERDICTS))
+
+# %% ../../nbs/evaluation/02_findings.ipynb #90cf7cfc
+def judge(folder: RunFolder) -> Judgement | None:
+    "That of a finished run, or None while its report is awaited."
+    return judgement_of(run_evaluation(folder, finished=True)) if (folder.path / REPORT).exists() else None
 
 # %% ../../nbs/evaluation/02_findings.ipynb #d5d125c0
 _MODELS = {"before": "Before", "shown": "With examples", "after": "After", "gain": "Gain"}

@@ -53,7 +53,9 @@ _BODY = """
 <div class="text" dir="auto">{{ row.earlier }}</div></details>{% endif %}
 {{ row.thumbnails }}<div class="text" dir="auto">{{ row.last }}</div></td>
 {% for column in columns %}<td{% if column != "wanted" and row.wanted and row[column] == row.wanted %} class="right"
-title="an exact match"{% endif %}><div class="text" dir="auto">{{ row[column] or "" }}</div>
+title="an exact match"{% endif %}>{% if row[column ~ "_reasoning"] %}<details class="quiet"><summary>reasoning</summary>
+<div class="text" dir="auto">{{ row[column ~ "_reasoning"] }}</div></details>{% endif %}
+<div class="text" dir="auto">{{ row[column] or "" }}</div>
 <div class="quiet">{{ ends.get(row.get(column ~ "_end"), "") }}</div></td>{% endfor %}</tr>
 {% endfor %}</table>{% endmacro %}
 <div class="ftnb-report tex2jax_ignore mathjax_ignore">
@@ -111,6 +113,7 @@ def _shown(answer: dict[str, Any]) -> dict[str, Any]:
     *earlier, last = [{"content": answer["prompt"]}] if isinstance(answer["prompt"], str) else answer["prompt"]
     lines = (f"{turn['role']}: {turn['content'] or turn.get('tool_calls', '')}" for turn in earlier)
     texts = {key: answer.get(key) for key in _COLUMNS}
+    texts |= {key: text for key, text in answer.items() if key.endswith("_reasoning")}
     texts |= {"earlier": "\n\n".join(lines), "last": last["content"]}
     texts = {key: _clipped(text and text.replace(PICTURE, "")) for key, text in texts.items()}
     return answer | texts | {"thumbnails": Markup(thumbnails(answer.get("pictures", ())))}

@@ -8,7 +8,7 @@ __all__ = ['RunsTable', 'table_of', 'runs_in', 'as_lines']
 # %% ../../nbs/evaluation/10_runs.ipynb #490eae44
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .._errors import InputError, Notify, printable
-from ..config._config import learning_settings
+from ..config._config import RECORD, learning_settings
 from ._findings import kept_data, run_evaluation
 from ..monitor._plots import as_png, plot_runs
-from ..run._earlier import runs_under
 from ..run._events import redacted
 from ..run._folder import RunFolder
 from ..run._sealed import SEAL, read_seal
@@ -51,17 +50,24 @@ def _summary(folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
     figures |= {"eval_loss": found["after"].get("loss"), "held_out": (config.objective, rows)}
     figures |= {"reward": found["after"].get("reward") if "answers_cut" in found["after"] else None}
     figures |= {"score": found["scores"]["measures"][0]["after"][0] if "scores" in found else None}
+    figures["scored_rows"] = found["scores"]["rows"] if "scores" in found else None
     settings = learning_settings(config) | {"preference.start_from": config.preference.start_from}
     for key in ("data.path", "data.eval_path") if kept else ():
         if (file := Path(str(settings[key]))).parent == kept:
             settings[key] = f"in memory ({(read_seal(file.parent) or {})['files'][file.name]['sha256'][:6]})"
     return figures, {key: redacted(value) if isinstance(value, str) else value for key, value in settings.items()}
 
-# %% ../../nbs/evaluation/10_runs.ipynb #7bbfe74d
-def _rank(figures: dict[str, Any]) -> float:
-    if figures["reward"] is not None:
-        return -float(figures["reward"])
-    return math.inf if figures["eval_loss"] is None else float(figures["eval_loss"])
+# %% ../../nbs/evaluation/10_runs.ipynb #cb2051f2
+def _rank(figures: dict[str, Any]) -> tuple[float, ...]:
+    "Lower is better."
+    gains = [math.inf if figures[key] is None else -figures[key] for key in ("reward", "score")]
+    return (*gains, math.inf if figures["eval_loss"] is None else figures["eval_loss"])
+
+# %% ../../nbs/evaluation/10_runs.ipynb #c031b926
+def _letters(index: int) -> str:
+    "A to Z, and then AA."
+    rounds, letter = divmod(index, 26)
+    return (_letters(rounds - 1) if rounds else "") + chr(ord("A") + letter)
 
 # %% ../../nbs/evaluation/10_runs.ipynb #d844d317
 def table_of(places: Iterable[Path], notify: Notify) -> RunsTable:
@@ -73,23 +79,39 @@ def table_of(places: Iterable[Path], notify: Notify) -> RunsTable:
         except InputError as error:
             notify(f"Left out {place}: {error}")
     runs.sort(key=lambda run: _rank(run[0]))
-    kinds = list(dict.fromkeys(figures["held_out"] for figures, _ in runs if _rank(figures) < math.inf))
+    kinds = list(dict.fromkeys(figures["held_out"] for figures, _ in runs if min(_rank(figures)) < math.inf))
     if kinds[1:]:
         notify("These runs weren't all scored on the same rows. Compare only those with the same letter in held_out.")
     keys = dict.fromkeys(key for _, settings in runs for key in settings)
     differing = [key for key in keys if len({repr(settings[key]) for _, settings in runs if key in settings}) > 1]
     rows = []
     for figures, settings in runs:
-        letter = chr(ord("A") + kinds.index(figures["held_out"]) % 26) if figures["held_out"] in kinds else None
+        letter = _letters(kinds.index(figures["held_out"])) if figures["held_out"] in kinds else None
         rows.append(figures | {"held_out": letter} | {key: settings.get(key) for key in differing})
     unknown = [key for key in ("reward", "score") if all(row[key] is None for row in rows)]
+    if len({row["scored_rows"] for row in rows} - {None}) < 2:
+        unknown.append("scored_rows")
     return RunsTable([{key: value for key, value in row.items() if key not in unknown} for row in rows])
+
+# %% ../../nbs/evaluation/10_runs.ipynb #8c920d29
+def _run_folders(root: Path) -> Iterator[Path]:
+    "Every run under `root`. A checkpoint has a record too, but is sealed."
+    seen = set()
+    for place, folders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(place)
+        if real in seen or RECORD in files:
+            folders.clear()
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if real not in seen and RECORD in files and SEAL not in files:
+            yield Path(place)
+        seen.add(real)
 
 # %% ../../nbs/evaluation/10_runs.ipynb #a190d1f4
 def runs_in(folder: str | os.PathLike[str], notify: Notify) -> RunsTable:
     "The runs under `folder`."
     root = Path(folder).expanduser().absolute()
-    if (table := table_of((place for place in runs_under([root]) if not (place / SEAL).exists()), notify)).empty:
+    table = table_of(_run_folders(root), notify)
+    if table.empty:
         raise InputError(f"There are no runs in {root}. Give the folder that holds them.")
     return table
 

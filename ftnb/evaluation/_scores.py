@@ -134,32 +134,84 @@ def _measure(
     both = _finished(rows, "after", rival) if rival else []
     return {"name": name, **found, "gain": of(both, "after", rival) if both else None}
 
-# %% ../../nbs/evaluation/03_scores.ipynb #a4fb9eff
-def _verdict(main: dict[str, Any], rows: int, rival: str | None) -> str:
-    opening = f"{main['name'][0].lower()}{main['name'][1:]} is {main['after'][0]:.0%} on {rows:,} held-out rows"
+# %% ../../nbs/evaluation/03_scores.ipynb #aba68d59
+def _commonest(score: _Score, rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    "The one answer to give to every row, with its score. None if neither the wanted nor the given answers repeat."
+    answer, count = Counter(row["wanted"] for row in rows).most_common(1)[0]
+    if count == 1:
+        answer, count = Counter(row["after"] for row in rows).most_common(1)[0]
+        if count == 1 or 2 * count <= len(rows):
+            return None
+    return {"answer": answer, "score": fmean(float(score(answer, row["wanted"]) or 0) for row in rows)}
+
+# %% ../../nbs/evaluation/03_scores.ipynb #b726080e
+def _verdict(scores: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
+    main = scores["measures"][0]
+    rival = scores["against"]
+    commonest = scores["commonest"]
+    value, lowest, highest = main["after"]
+    opening = f"{main['name'][0].lower()}{main['name'][1:]} is {value:.0%} on {len(rows):,} held-out rows"
+    between = f"(between {lowest:.0%} and {highest:.0%})"
+    gain, low, high = main["gain"] or (0, 0, 0)
+    if commonest and lowest <= commonest["score"] and (low > 0 or not rival):
+        word = "Worse than" if highest < commonest["score"] else "No clear difference from"
+        answer = commonest["answer"][:40]
+        return f"{word} always answering {answer!r}: {opening} {between}, against {commonest['score']:.0%} for that."
     if not rival:
-        return f"Its {opening} (between {main['after'][1]:.0%} and {main['after'][2]:.0%})."
-    (gain, low, high), was = main["gain"], main[rival][0]
-    word = "Better" if low > 0 else "Worse" if high < 0 else "No clear difference"
-    other = "before training" + ", with examples in the prompt" * (rival == "shown")
+        return f"Its {opening} {between}."
+    word = "No clear difference"
+    if low > 0:
+        word = "Better"
+    elif high < 0:
+        word = "Worse"
+    other = f"{main[rival][0]:.0%} before training"
+    if rival == "shown":
+        other += ", with examples in the prompt"
+    if scores["compared"] < len(rows):
+        other += f", on the {scores['compared']:,} that both answered"
     points = f"{100 * gain:+.0f} points; between {100 * low:+.0f} and {100 * high:+.0f}"
-    return f"{word}: {opening}, against {was:.0%} {other} ({points})."
+    return f"{word}: {opening}, against {other} ({points})."
+
+# %% ../../nbs/evaluation/03_scores.ipynb #24e2cc70
+def _rival(score: _Score, rows: Sequence[dict[str, Any]]) -> str | None:
+    finished = {model: _finished(rows, model) for model in ("before", "shown")}
+    most = max(map(len, finished.values()))
+    means = {}
+    for model, model_rows in finished.items():
+        mean = _mean_score(score, model_rows, model)
+        if mean and 2 * len(model_rows) >= most:
+            means[model] = mean[0]
+    return max(means, key=means.__getitem__, default=None)
+
+# %% ../../nbs/evaluation/03_scores.ipynb #bfe636b8
+def _with_cut_labels(row: dict[str, Any], longest: int) -> dict[str, Any]:
+    cut = [model for model in ("before", "shown") if row.get(f"{model}_end") == "time" and len(row[model]) > longest]
+    return row | {f"{model}_end": "length" for model in cut}
 
 # %% ../../nbs/evaluation/03_scores.ipynb #c51aee0f
 def score_answers(answers: Sequence[dict[str, Any]], labels: Collection[str]) -> dict[str, Any]:
     "The `scores` and the `verdict`, if any answer can be scored. Each such answer is given its `score`."
-    if not (rows := _finished([row for row in answers if row["wanted"]], "after")):
+    rows = _finished([row for row in answers if row["wanted"]], "after")
+    if not rows:
         return {}
     has_labels = fmean(row["wanted"] in labels for row in rows) >= 0.5
-    scores = scores_for([row["wanted"] for row in rows], has_labels)
-    main = next(iter(scores.values()))
+    functions = scores_for([row["wanted"] for row in rows], has_labels)
+    main = next(iter(functions.values()))
     for row in rows:
         row["score"] = float(main(row["after"], row["wanted"]) or 0)
-    means = {model: _mean_score(main, _finished(rows, model), model) for model in ("before", "shown")}
-    rivals = {model: mean[0] for model, mean in means.items() if mean and 2 * len(_finished(rows, model)) >= len(rows)}
-    rival = max(rivals, key=rivals.__getitem__, default=None)
-    kinds: dict[str, Any] = {name: partial(_mean_score, score) for name, score in scores.items()}
-    kinds |= {"Macro F1": _macro_f1} if has_labels else {}
-    measures = [_measure(name, of, rows, rival) for name, of in kinds.items()]
-    found = {"rows": len(rows), "against": rival, "measures": measures} | (_by_label(rows) if has_labels else {})
-    return {"scores": found, "verdict": _verdict(measures[0], len(rows), rival)}
+    kinds: dict[str, Any] = {name: partial(_mean_score, score) for name, score in functions.items()}
+    if has_labels:
+        kinds["Macro F1"] = _macro_f1
+        longest = max(len(row["wanted"]) for row in rows)
+        rows = [_with_cut_labels(row, longest) for row in rows]
+    rival = _rival(main, rows)
+    scores = {
+        "rows": len(rows),
+        "against": rival,
+        "compared": len(_finished(rows, rival)) if rival else 0,
+        "commonest": _commonest(main, rows),
+        "measures": [_measure(name, function, rows, rival) for name, function in kinds.items()],
+    }
+    if has_labels:
+        scores |= _by_label(rows)
+    return {"scores": scores, "verdict": _verdict(scores, rows)}

@@ -14,20 +14,25 @@ from .._errors import InputError, Notify
 from ..config._running import RunSettings
 from ..config._values import seconds
 from ..evaluation._evaluate import before_and_after
-from ..evaluation._findings import Evaluation, as_text, run_evaluation, saved_answers
+from ..evaluation._findings import Evaluation, as_text, judgement_of, run_evaluation, saved_answers
 from ..evaluation._held_out import own_held_out
 from ..evaluation._report import as_page, run_report
-from ..inference._saved import can_hold, forget_models
+from ..inference._saved import can_hold, forget_models, spec_for
+from ._defaults import rate_for
+from ..monitor._dashboard import show_judgement
 from ..run._events import LogEntry, as_logged, redacted
 from ..run._folder import ANSWERS, REPORT, RunFolder
 from ..run._result_at_top import copy_to_top, has_top_copy
 from ..run._sealed import atomic_write, weights_id
 
+# %% ../../nbs/launch/09_finish.ipynb #426ade21
+_LONGEST = 120
+
 # %% ../../nbs/launch/09_finish.ipynb #f4458edc
 def _budget(setting: str, events: list[LogEntry]) -> float:
     if setting != "auto":
         return 0 if setting == "0" else seconds(setting)
-    return float(min(120, max(2, sum(event.get("seconds") or 0 for event in events if event["event"] == "step"))))
+    return float(min(_LONGEST, max(2, sum(event.get("seconds") or 0 for event in events if event["event"] == "step"))))
 
 # %% ../../nbs/launch/09_finish.ipynb #4c507bb6
 def _why(error: Exception) -> str:
@@ -49,16 +54,30 @@ def _answers(folder: RunFolder, setting: str, notify: Notify) -> Evaluation:
         if not can_hold(folder):
             raise InputError("the model doesn't fit in one device's free memory")
         if budget > 5:
-            notify(f"Answering held-out prompts for the report, for up to {budget:.0f} s (run.report_time)…")
-        return {"examples": len(data), **before_and_after(folder, data.cases, seconds=budget)}
+            notify(f"Answering held-out prompts for the report, for about {budget:.0f} s (run.report_time)…")
+        evaluation = before_and_after(folder, data.cases, seconds=budget, longest=_LONGEST if setting == "auto" else 0)
+        return {"examples": len(data), **evaluation}
     except Exception as error:  # the curves and the losses are still worth a report
         return {"notes": [f"No prompts were answered: {_why(error)}. `ftnb eval` tries again."]}
+
+# %% ../../nbs/launch/09_finish.ipynb #6cbdb482
+def _usual_rate(folder: RunFolder) -> float | None:
+    "The rate that ftnb chooses for the run's model, where that depends on the model."
+    config = folder.config()
+    if config.objective != "sft" or config.method == "scratch":
+        return None
+    try:
+        return rate_for(
+            spec_for(folder, folder.result()).architecture.get_text_config().hidden_size, config.method == "lora"
+        )
+    except (InputError, AttributeError):
+        return None
 
 # %% ../../nbs/launch/09_finish.ipynb #38d441f0
 def _report(folder: RunFolder, setting: str, notify: Notify) -> None:
     if saved_answers(folder).get("report_time") != setting:
         (folder.path / REPORT).unlink(missing_ok=True)  # it is out of date
-        made_from = {"weights": weights_id(folder.result()), "report_time": setting}
+        made_from = {"weights": weights_id(folder.result()), "report_time": setting, "usual_lr": _usual_rate(folder)}
         found = as_logged(made_from | _answers(folder, setting, notify))
         with atomic_write(folder.path / ANSWERS) as draft:
             draft.write_text(json.dumps(found, indent=1))
@@ -67,6 +86,7 @@ def _report(folder: RunFolder, setting: str, notify: Notify) -> None:
         with atomic_write(folder.path / REPORT) as draft:
             draft.write_text(as_page(run_report(folder, found, "finished")), "utf-8")
         notify(f"The report is {folder.path / REPORT}\n{as_text(found)}".rstrip())
+    show_judgement(folder, judgement_of(run_evaluation(folder, finished=True)))
 
 # %% ../../nbs/launch/09_finish.ipynb #88ef4178
 def _merge(folder: RunFolder, notify: Notify) -> None:

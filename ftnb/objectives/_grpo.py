@@ -63,6 +63,8 @@ class GRPO(Objective):
         super().__init__(settings, encoding, groups, max_length)
         self.rewards, self.temperature = Rewards(settings, encoding.formatter, groups), settings.temperature
         self._tied: list[bool] = []  # for each prompt of this launch, whether all its answers scored alike
+        self._cut: list[bool] = []  # and whether all of them were cut off
+        self._seen_scores: list[set[float]] = [set() for _ in self.rewards.names]  # at most two of each reward's
 
     @classmethod
     def accept(cls, row: Row) -> Row:
@@ -106,6 +108,12 @@ class GRPO(Objective):
 
         for at, (then, now) in enumerate(zip(state["scores"], again(), strict=True)):
             if _differ(then, now) and not _differ(now, again()[at]):  # one that is random can't be checked
+                if self.rewards.built_in[at]:
+                    raise InputError(
+                        f"This run was learning from wrong scores: {self.rewards.names[at]} took the template's marks "
+                        "for part of each answer. To go on with the right ones, begin a run from the last checkpoint: "
+                        "name an adapter in preference.start_from, or a whole model in model.name."
+                    )
                 raise InputError(
                     f"The reward {self.rewards.names[at]} no longer gives the scores that it gave this run. Put it "
                     "back as it was, or restart Python if it keeps state. To go on with the new one, begin a run from "
@@ -141,8 +149,9 @@ class GRPO(Objective):
             for group, own, reference in zip(grown, by_prompt, references, strict=True)
         ]
         tied = [not any(group.fields["advantages"]) for group in grown]
+        notices = self._notices(tied, cut.reshape(len(groups), -1).all(1).tolist(), each)
         shown = tied.index(False) if False in tied else 0
-        events = [*self._samples(groups[shown], answers[shown], by_prompt[shown], state), *self._if_mostly_tied(tied)]
+        events = [*self._samples(groups[shown], answers[shown], by_prompt[shown], state), *notices]
         return PreparedBatch(grown, metrics | {"groups_tied": fmean(tied)}, events)
 
     def token_weights(self, group: Group) -> list[float] | None:
@@ -177,11 +186,29 @@ class GRPO(Objective):
             shown = [{"text": self.rewards.text(answers[at]), "reward": float(rewards[at])} for at in ranked]
             yield SamplesEvent(state.done + 1, group.fields["messages"][-1]["content"], shown)
 
-    def _if_mostly_tied(self, tied: list[bool]) -> Iterator[Event]:
-        before, self._tied = len(self._tied), self._tied + tied
+    def _notices(self, tied: list[bool], cut: list[bool], scores: NDArray[Any]) -> list[Event]:
+        "Why little is being learned, if that is so after 16, 160 or 1,600 prompts."
+        before = len(self._tied)
+        self._tied += tied
+        self._cut += cut
+        for seen, reward_scores in zip(self._seen_scores, scores, strict=True):
+            if len(seen) < 2:
+                seen.update(reward_scores[~np.isnan(reward_scores)].tolist())
         looks = [count for count in (16, 160, 1600) if before < count <= len(self._tied)]
-        if looks and fmean(self._tied[looks[-1] // 10 :]) > 0.5:
-            yield NoticeEvent(
-                "For most prompts every sampled answer gets the same reward, which teaches nothing. Add a reward "
-                "that gives partial credit, raise preference.generations, or use easier or harder prompts."
+        if not looks:
+            return []
+        recent = slice(looks[-1] // 10, None)
+        finding = "For most prompts every sampled answer gets the same reward, which teaches nothing."
+        if fmean(self._tied[recent]) <= 0.5:
+            pairs = zip(self.rewards.names, self._seen_scores, strict=True)
+            constant = [name for name, seen in pairs if seen == {0}]
+            advice = "Check it against the answers in the log's samples."
+            return [NoticeEvent(f"The reward {name} has given every answer 0 so far. {advice}") for name in constant]
+        if fmean(self._cut[recent]) > 0.5:
+            limit = self.settings.max_new_tokens
+            advice = f"They are cut off after {limit:,} tokens, before they end. Raise preference.max_new_tokens."
+        else:
+            advice = (
+                "Add a reward that gives partial credit, raise preference.generations, or use easier or harder prompts."
             )
+        return [NoticeEvent(f"{finding} {advice}")]

@@ -21,15 +21,21 @@ from transformers import TrainerState
 
 from .._errors import InputError
 from ..config._callables import function_named
-from ..config._preference import PreferenceSettings
+from ..config._preference import BUILT_IN_REWARDS, PreferenceSettings
 from ..data._groups import Group
 from ..data.chat._formatter import ChatFormatter, without_ends
+from ..data.chat._replies import parser_for
 from ._objective import StepState
+
+# %% ../../nbs/objectives/04_rewards.ipynb #94023111
+def _content(completion: Any) -> Any:
+    if isinstance(completion, list):
+        return completion[-1].get("content") or ""
+    return completion
 
 # %% ../../nbs/objectives/04_rewards.ipynb #7f489937
 def _final(completion: Any) -> str:
-    text = completion[-1].get("content") or "" if isinstance(completion, list) else completion
-    return str(text).rpartition("</think>")[2].strip()
+    return str(_content(completion)).rpartition("</think>")[2].strip()
 
 # %% ../../nbs/objectives/04_rewards.ipynb #e870b02d
 def exact_match(completions: list[Any], reference: list[Any]) -> list[float | None]:
@@ -53,8 +59,16 @@ def valid_json(completions: list[Any]) -> list[float]:
 
     return [float(is_valid(_final(answer))) for answer in completions]
 
-# %% ../../nbs/objectives/04_rewards.ipynb #e5e8b9e3
-_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+# %% ../../nbs/objectives/04_rewards.ipynb #d56b8d13
+_KEYWORDS = (
+    "prompts",
+    "completions",
+    "completion_answers",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
 
 # %% ../../nbs/objectives/04_rewards.ipynb #272b94cb
 def _keywords(name: str, function: Callable[..., Any], columns: Collection[str]) -> Collection[str]:
@@ -114,6 +128,11 @@ def reward_function(setting: str, columns: Collection[str]) -> Callable[..., Any
     scored.__name__, vars(scored)["keywords"] = name, keywords
     return scored
 
+# %% ../../nbs/objectives/04_rewards.ipynb #8e420cab
+def _prompt(group: Group) -> list[int]:
+    "Its tokens, without those of pictures."
+    return [token for token in group.sequences[0].ids.tolist() if token >= 0]
+
 # %% ../../nbs/objectives/04_rewards.ipynb #190cef73
 class Rewards:
     "The reward functions in `settings`, for the prompts in `groups`."
@@ -124,12 +143,13 @@ class Rewards:
             self._columns |= dict.fromkeys(group.fields["columns"].keys() - {"prompt", *_KEYWORDS})
             self._as_text &= group.fields["is_text"]
         self.functions = [reward_function(name, self._columns) for name in settings.rewards]
+        self.built_in = [name in BUILT_IN_REWARDS for name in settings.rewards]
         self.weights = settings.reward_weights or [1.0] * len(self.functions)
         names = [function.__name__ for function in self.functions]
         self.names = [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
 
     def text(self, answer: list[int]) -> str:
-        return str(self._formatter.tokenizer.decode(answer[:-1] if answer[-1] in self._formatter.stop_ids else answer))
+        return parser_for(self._formatter).text(answer)
 
     def keywords(self, groups: Sequence[Group], answers: Sequence[list[int]]) -> dict[str, list[Any]]:
         "What a function is given for each of `answers`, which is to the prompt of the same place in `groups`."
@@ -137,9 +157,12 @@ class Rewards:
         ends = self._formatter._ends
         given["reference"] = [without_ends(one, ends) if isinstance(one, str) else one for one in given["reference"]]
         chats = [group.fields["messages"] for group in groups]
+        parser = parser_for(self._formatter)
+        pairs = list(zip(groups, answers, strict=True))
         given |= {
             "prompts": [chat[-1]["content"] for chat in chats] if self._as_text else chats,
-            "completions": [self._completion(*pair) for pair in zip(groups, answers, strict=True)],
+            "completions": [self._completion(group, answer) for group, answer in pairs],
+            "completion_answers": [parser.parse(answer, _prompt(group)).answer for group, answer in pairs],
             "completion_ids": list(answers),
         }
         taken = {"completions"}.union(*(vars(function)["keywords"] for function in self.functions))
@@ -149,15 +172,28 @@ class Rewards:
         "For each function, its score for each answer."
         progress = TrainerState(epoch=state.epoch, global_step=state.done, max_steps=state.total)
         others = {"trainer_state": progress, "log_extra": lambda *_: None, "log_metric": lambda *_: None}
-        return [function(**copy.deepcopy(keywords), **others) for function in self.functions]
+        parser = parser_for(self._formatter)
+        answers = [parser.parse_text(_content(completion)).answer for completion in keywords["completions"]]
+        scores = []
+        for function, is_built_in in zip(self.functions, self.built_in, strict=True):
+            given = keywords | {"completions": answers} if is_built_in else keywords
+            scores.append(function(**copy.deepcopy(given), **others))
+        return scores
 
     def _completion(self, group: Group, answer: list[int]) -> Any:
-        tokenizer, message = self._formatter.tokenizer, {"role": "assistant", "content": self.text(answer)}
-        if getattr(tokenizer, "response_template", None) and not self._as_text:
+        tokenizer = self._formatter.tokenizer
+        parser = parser_for(self._formatter)
+        prompt = _prompt(group)
+        text = parser.opening(prompt) + parser.text(answer)
+        if self._as_text:
+            return text
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        calls = parser.parse(answer, prompt).tool_calls
+        if calls:
+            message["tool_calls"] = list(calls)
+        if getattr(tokenizer, "response_template", None):
             with suppress(ValueError, TypeError):  # an answer may be cut off anywhere
-                parsed = tokenizer.parse_response(
-                    answer, prefix=[one for one in group.sequences[0].ids.tolist() if one >= 0]
-                )
-                stop = tokenizer.decode(answer).removeprefix(message["content"])
+                parsed = tokenizer.parse_response(answer, prefix=prompt)
+                stop = tokenizer.decode(answer).removeprefix(parser.text(answer))
                 message = parsed | {"content": (dict(parsed).get("content") or "").removesuffix(stop)}
-        return message["content"] if self._as_text else [message]
+        return [message]

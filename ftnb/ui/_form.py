@@ -273,7 +273,7 @@ class Form(w.VBox):  # type: ignore[misc]
         if self._steps.current == "Take it":
             self._take.draw(active)
         for page in self._pages if not active else ():
-            page.keep(self._controls.follower, self._controls.verdict)
+            page.keep(self._controls.follower)
 
     def _draw_training(self, config: Config | None, texts: Texts, problems: Mapping[str, str]) -> None:
         launcher, parts = self._launcher, self._checker.parts

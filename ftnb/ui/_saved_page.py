@@ -17,12 +17,12 @@ from ..monitor._dashboard import RunFollower
 # %% ../../nbs/ui/16_saved_page.ipynb #8ca73e6b
 _WHAT_TO_DO = "The form isn't running. Run this cell to open it again: its settings and runs are kept."
 
-# %% ../../nbs/ui/16_saved_page.ipynb #0e81a6c8
-def page(name: str, follower: RunFollower | None, verdict: str) -> dict[str, str]:
-    "The output, whose HTML has the class `name`. `verdict` is HTML."
+# %% ../../nbs/ui/16_saved_page.ipynb #0947eb5c
+def page(name: str, follower: RunFollower | None) -> dict[str, str]:
+    "The output, whose HTML has the class `name`."
     still = follower.still() if follower and follower.board.last["start"].get("steps") else {}
     dead = f".jp-OutputArea-child:has(+ .jp-OutputArea-child .{name}):not(:has(.ftnb-form))"
-    inside = f"<style>{dead}{{display:none}}</style>{note(_WHAT_TO_DO, BLUE)}{verdict}{still.get('text/html', '')}"
+    inside = f"<style>{dead}{{display:none}}</style>{note(_WHAT_TO_DO, BLUE)}{still.get('text/html', '')}"
     return still | {"text/html": f'<div class="{name}">{inside}</div>'}
 
 # %% ../../nbs/ui/16_saved_page.ipynb #ea7f05c7
@@ -36,12 +36,12 @@ class SavedPage:
         self.frame = w.VBox([form, w.HTML(f"<style>.{self._name}{{display:none}}</style>")])
         view = {"version_major": 2, "version_minor": 0, "model_id": self.frame.model_id}
         display({"application/vnd.jupyter.widget-view+json": view, "text/plain": repr(form)}, raw=True)
-        self._output = display(page(self._name, None, ""), raw=True, display_id=True)
+        self._output = display(page(self._name, None), raw=True, display_id=True)
 
-    def keep(self, follower: RunFollower | None, verdict: str) -> None:
+    def keep(self, follower: RunFollower | None) -> None:
         "Makes the run of `follower` the last result, if it has trained and isn't training now."
         board = follower.board if follower else None
-        kept: Any = board and (id(board), board.state, board.step, verdict)
+        kept: Any = board and (id(board), board.state, board.step, board.judgement)
         if board and board.last["start"].get("steps") and board.state != "running" and kept != self._kept:
             self._kept = kept
-            self._output.update(page(self._name, follower, verdict), raw=True)
+            self._output.update(page(self._name, follower), raw=True)

@@ -29,7 +29,7 @@ class Reply:
 
 # %% ../../../nbs/data/chat/06_replies.ipynb #aa0e0f8f
 def _training_text(formatter: ChatFormatter, tools: Any = None, **message: Any) -> tuple[str, str]:
-    "The prompt and the learned text of a made-up answer, without its stop token. Empty if the template refuses it."
+    "The prompt and the learned text of a made-up answer, with its stop token. Empty if the template refuses it."
     chat = [{"role": "user", "content": "zquestion"}, {"role": "assistant", "content": "zanswer"} | message]
     try:
         example = formatter.encode(chat, tools)[-1]
@@ -37,7 +37,7 @@ def _training_text(formatter: ChatFormatter, tools: Any = None, **message: Any) 
         return "", ""
     learned = [label for label in example["labels"] if label != IGNORE]
     start = example["labels"].index(learned[0])
-    return formatter.tokenizer.decode(example["input_ids"][:start]), formatter.tokenizer.decode(learned[:-1])
+    return formatter.tokenizer.decode(example["input_ids"][:start]), formatter.tokenizer.decode(learned)
 
 # %% ../../../nbs/data/chat/06_replies.ipynb #d326cb0a
 class _Marks(NamedTuple):
@@ -94,6 +94,7 @@ class ReplyParser:
         self._formatter = formatter
         self._tokenizer = formatter.tokenizer
         before, _, after = _training_text(formatter)[1].partition("zanswer")
+        after = after.removesuffix(self._tokenizer.decode(formatter.stop_ids[:1]))
         prompt, reasoned = _training_text(formatter, reasoning_content="zthought")
         between = reasoned.partition("zthought")[2].partition("zanswer")[0]
         self._marks = [_THINK]
@@ -113,10 +114,12 @@ class ReplyParser:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
+    def _without_stop(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[:-1] if ids and ids[-1] in self._formatter.stop_ids else ids
+
     def text(self, ids: Sequence[int]) -> str:
         "Every token but a final stop token."
-        has_stop = len(ids) > 0 and ids[-1] in self._formatter.stop_ids
-        return str(self._tokenizer.decode(ids[:-1] if has_stop else ids))
+        return str(self._tokenizer.decode(self._without_stop(ids)))
 
     def opening(self, prompt: Sequence[int]) -> str:
         "The end of `prompt` that has opened the reasoning, if it has."
@@ -166,7 +169,8 @@ class ReplyParser:
         "The reply in the tokens `ids`, which were written after `prompt`."
         reply = self.parse_text(self.opening(prompt) + self.text(ids))
         if self._call_start and self._call_start in reply.answer and self._schema:
-            calls = _calls_in(reply.answer, self._tokenizer, self._schema, tools)
+            written = self._split(self.opening(prompt) + self._tokenizer.decode(ids))[1] or ""
+            calls = _calls_in(written, self._tokenizer, self._schema, tools)
             return Reply(reply.reasoning, reply.answer, calls)
         return reply
 
@@ -176,13 +180,13 @@ class ReplyParser:
         rest = self._split(self.opening(prompt) + text)[1]
         if rest is None:
             return None
-        counts = range(1, len(ids) + (ids[-1] not in self._formatter.stop_ids)) if len(ids) else range(0)
+        counts = range(1, len(self._without_stop(ids)) + 1)
         return bisect_right(counts, len(text) - len(rest), key=lambda count: len(self._tokenizer.decode(ids[:count])))
 
     @cached_property
     def _call(self) -> str:
         calls = [{"type": "function", "function": _FUNCTION}]
-        return self.parse_text(_training_text(self._formatter, _TOOLS, content="", tool_calls=calls)[1]).answer
+        return self._split(_training_text(self._formatter, _TOOLS, content="", tool_calls=calls)[1])[1] or ""
 
     @cached_property
     def _call_start(self) -> str:
