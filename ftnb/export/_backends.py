@@ -314,7 +314,7 @@ def in_ollama(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
     "The replies of the model that the Modelfile beside the GGUF at `path` describes."
 
     def ask(case: EvalPrompt) -> BackendReply | None:
-        options = {"num_predict": trial.max_new_tokens, "num_ctx": trial.context, "num_thread": torch.get_num_threads()}
+        options = {"num_predict": trial.max_new_tokens, "num_thread": torch.get_num_threads()}
         settings = {"model": "check", "stream": False, "options": options}
         if isinstance(case.prompt, str):
             said = call("/api/generate", prompt=case.prompt, raw=True, **settings)
@@ -328,6 +328,10 @@ def in_ollama(path: Path, trial: CheckPrompts) -> list[BackendReply | None]:
                 said = {"message": {}}
             return BackendReply(None, "", calls=_calls(said["message"]))
         said = call("/api/chat", messages=messages, **settings)
+        written = call("/api/chat", messages=messages, _debug_render_only=True, **settings).get("_debug_info")
+        # Another text can have as many tokens. The trained one may begin with a token that Ollama adds afterwards.
+        if written and trial.render and not trial.render(case.prompt, None).endswith(written["rendered_template"]):
+            return BackendReply(0, said["message"]["content"])
         return BackendReply(said.get("prompt_eval_count", 0), said["message"]["content"])
 
     with ollama_serving(path) as call:

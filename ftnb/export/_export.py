@@ -10,36 +10,30 @@ import errno
 import os
 import re
 import shutil
-import sys
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .._errors import InputError, Notify, did_you_mean
 from ..data.chat._formatter import ChatFormatter
-from ._backends import PROJECTOR, in_llama_cpp, in_ollama, in_transformers, run_tool
-from ._gguf import adds_bos, plan_gguf, write_gguf
+from ._backends import PROJECTOR, in_llama_cpp, in_ollama, in_transformers
+from ._gguf import write_gguf
+from ._gguf_folder import require_trained_prompt, trained_length, write_model_file, write_modelfile
 from ._gguf_types import OWN_DTYPES
 from ._merge import Merged, merge, natural_dtype, write_merged
-from ._modelfile import modelfile
+from ._origin import is_outdated, keep_edits, source_of
 from ._projector import plan_projector
-from ._tensors import OnProgress, unheard
+from ._tensors import FLOAT_DTYPES, OnProgress, require_space, unheard
 from ._verify import CheckResult, verify
-from ._vocabulary import Unsupported, vocabulary
 from ..inference._saved import finished_result, forget_models, saved_formatter, saved_model, spec_for
 from ..models._spec import ModelSpec
-from ..run._checkpoints import size_text
 from ..run._folder import RESULTS, RunFolder
 from ..run._record import checkpoints_in
 from ..run._results import home_of, step_of
 from ..run._sealed import atomic_write, find_damage, read_seal, seal, sha256_of, weights_id
 
-# %% ../../nbs/export/08_export.ipynb #6020a0dd
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# %% ../../nbs/export/08_export.ipynb #633f5669
 _RARER = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k_s", "q5_0", "q5_1", "q5_k_s", "iq4_nl", "iq4_xs")
 
 # %% ../../nbs/export/08_export.ipynb #85712b64
@@ -54,7 +48,7 @@ class ExportSpec:
     def __post_init__(self) -> None:
         if self.to not in (kinds := ("merged", "gguf", "ollama")):
             raise InputError(f"Can't export to {self.to}.{did_you_mean(self.to, kinds)} Use merged, gguf or ollama.")
-        known = [*_DTYPES] if self.to == "merged" else [*OWN_DTYPES, *_RARER]
+        known = [*FLOAT_DTYPES] if self.to == "merged" else [*OWN_DTYPES, *_RARER]
         spelled = (self.dtype or ("" if self.to == "merged" else "f16")).lower().replace("fp", "f")
         if spelled and spelled not in known:
             raise InputError(f"A {self.to} export has no dtype {self.dtype}. Use one of: {', '.join(known)}.")
@@ -63,7 +57,7 @@ class ExportSpec:
     @property
     def is_lossy(self) -> bool:
         "Whether other weights than the trained ones were asked for."
-        return self.original or self.dtype not in (None, *_DTYPES, "q8_0")
+        return self.original or self.dtype not in (None, *FLOAT_DTYPES, "q8_0")
 
     @property
     def folder_name(self) -> str:
@@ -103,85 +97,9 @@ def _require_free(target: Path, is_file: bool, overwrite: bool) -> None:
     if not (target.is_file() if is_file else "export" in (read_seal(target) or {})):
         raise InputError(f"{target} is there already, and isn't an earlier export. Give another path with --out.")
     if not overwrite:
-        raise InputError(f"{target} is there already. Give another path with --out, or pass --overwrite to replace it.")
-
-# %% ../../nbs/export/08_export.ipynb #02cf8c55
-def _require_space(place: Path, needed: float) -> None:
-    usage = shutil.disk_usage(place)
-    if usage.total and needed > usage.free:  # some mounts report no size at all
-        raise InputError(
-            f"This export needs {size_text(needed)}, and {place.parent} has {size_text(usage.free)} free. "
-            "Make room, or give a path on a larger disk with --out."
-        )
-
-# %% ../../nbs/export/08_export.ipynb #9b6c9b10
-def _converter(why: str) -> Path:
-    scripts = (Path(place, "convert_hf_to_gguf.py") for place in os.get_exec_path() if place)
-    if (found := next(filter(Path.is_file, scripts), None)) is None:
-        raise InputError(
-            f"ftnb can't write this model as a GGUF: {why}. To use llama.cpp's converter, "
-            "put the folder with convert_hf_to_gguf.py on the PATH. Or export to merged."
-        )
-    return found
-
-# %% ../../nbs/export/08_export.ipynb #b41a0fa4
-def _convert(script: Path, merged: Merged, natural: torch.dtype, path: Path, dtype: str) -> None:
-    _require_space(path.parent, merged.size(natural) + merged.size(_DTYPES.get(dtype, natural)))
-    (source := path.with_name("merged")).mkdir()
-    write_merged(merged, source, _DTYPES.get(dtype, natural))
-    run_tool([sys.executable, str(script), str(source), "--outfile", str(path), "--outtype", dtype])
-    shutil.rmtree(source)
-
-# %% ../../nbs/export/08_export.ipynb #752e8f72
-def _gguf_writer(
-    merged: Merged, formatter: ChatFormatter, natural: torch.dtype, notify: Notify, on_progress: OnProgress
-) -> tuple[Callable[[Path, str], None], Sequence[str]]:
-    "A function that writes a GGUF, and the types that it can."
-    try:
-        plan, rows = plan_gguf(merged), merged.model.config.get_text_config().vocab_size
-        words = vocabulary(formatter.tokenizer, rows, formatter.stop_ids, formatter.prompt_ids("Hi"))
-    except Unsupported as why:
-        script = _converter(str(why))
-        notify(f"Converting with {script}, since {why}.")
-        return partial(_convert, script, merged, natural), [*_DTYPES, "q8_0"]
-
-    def write(path: Path, dtype: str) -> None:
-        _require_space(path.parent, plan.size(dtype))
-        write_gguf(path, plan, words, dtype, on_progress)
-
-    for caveat in plan.caveats:
-        notify(caveat)
-    return write, OWN_DTYPES
-
-# %% ../../nbs/export/08_export.ipynb #3773464d
-def _write_gguf(
-    draft: Path,
-    merged: Merged,
-    formatter: ChatFormatter,
-    natural: torch.dtype,
-    order: ExportSpec,
-    notify: Notify,
-    on_progress: OnProgress,
-) -> None:
-    write, direct = _gguf_writer(merged, formatter, natural, notify, on_progress)
-    dtype, path = str(order.dtype), draft / order.file_name
-    if dtype in direct:
-        write(path, dtype)
-    elif not shutil.which("llama-quantize"):
-        raise InputError(
-            f"{dtype} is made by llama-quantize, which isn't on the PATH. "
-            f"Install llama.cpp, or use {', '.join(direct)}."
-        )
-    else:
-        _require_space(draft, 1.45 * merged.size(natural))
-        write(wide := draft / "wide.gguf", "bf16" if natural == torch.bfloat16 else "f16")
-        run_tool(["llama-quantize", str(wide), str(path), dtype.upper()])
-        wide.unlink()
-    if order.to == "ollama":
-        text, caveats = modelfile(path.name, formatter.tokenizer, formatter.stop_ids, adds_bos(path))
-        (draft / "Modelfile").write_text(text, "utf-8")
-        for caveat in caveats:
-            notify(caveat)
+        change = None if is_file else find_damage(target)
+        state = f"has changed since it was exported: {change}" if change else "is there already"
+        raise InputError(f"{target} {state}. Give another path with --out, or pass --overwrite to replace it.")
 
 # %% ../../nbs/export/08_export.ipynb #8bad4d4a
 def _write_projector(draft: Path, merged: Merged, formatter: ChatFormatter, order: ExportSpec) -> None:
@@ -229,15 +147,23 @@ def _build(
     folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check: bool, notify: Notify, on_progress: OnProgress
 ) -> list[str]:
     forget_models()  # merging needs room, on the GPU too
-    model, formatter = spec_for(folder, saved), saved_formatter(folder, saved)
-    natural = natural_dtype(model, merged := merge(model, saved, order.original))
+    model = spec_for(folder, saved)
+    formatter = saved_formatter(folder, saved)
+    if order.to == "ollama":
+        require_trained_prompt(model, formatter)
+    merged = merge(model, saved, order.original)
+    natural = natural_dtype(model, merged)
     draft.mkdir()
     try:
         if order.to == "merged":
-            _require_space(draft, merged.size(dtype := _DTYPES.get(str(order.dtype), natural)))
+            require_space(draft, merged.size(dtype := FLOAT_DTYPES.get(str(order.dtype), natural)))
             write_merged(merged, draft, dtype, on_progress)
         else:
-            _write_gguf(draft, merged, formatter, natural, order, notify, on_progress)
+            length = trained_length(folder.config())
+            path = draft / order.file_name
+            write_model_file(path, str(order.dtype), merged, formatter, natural, length, notify, on_progress)
+            if order.to == "ollama":
+                write_modelfile(path, model, formatter, length, notify)
             if _has_pictures(folder, saved):
                 _write_projector(draft, merged, formatter, order)
                 notify(f"For pictures, also give llama.cpp the file {PROJECTOR} beside it, with --mmproj.")
@@ -250,12 +176,12 @@ def _build(
 # %% ../../nbs/export/08_export.ipynb #a4ee879e
 def origin(saved: Path, order: ExportSpec) -> dict[str, Any]:
     "What an export's seal says about it."
-    return {"weights": weights_id(saved), **vars(order)}
+    return source_of(saved) | vars(order)
 
 # %% ../../nbs/export/08_export.ipynb #0894ff5e
 def is_current(target: Path, saved: Path, order: ExportSpec) -> bool:
     "Whether `target` holds this very export."
-    return (read_seal(target) or {}).get("export") == origin(saved, order) and not find_damage(target, quick=True)
+    return (read_seal(target) or {}).get("export") == origin(saved, order) and not find_damage(target)
 
 # %% ../../nbs/export/08_export.ipynb #ef87789f
 def default_target(folder: RunFolder, saved: Path, order: ExportSpec) -> Path:
@@ -283,7 +209,7 @@ def export(
     if not overwrite and is_current(target, saved, order):
         notify(" ".join([f"{made} is up to date.", *(read_seal(target) or {})["check"]]))
         return made
-    _require_free(target, is_file, overwrite)
+    _require_free(target, is_file, overwrite or is_outdated(target, origin(saved, order)))
     if order.to != "merged" and _has_pictures(folder, saved):
         _require_projector(spec_for(folder, saved), order, is_file)
     if target == Path.cwd().resolve() or target.is_relative_to(saved.resolve()):
@@ -296,6 +222,7 @@ def export(
                 _lift(draft, order.file_name)
             else:
                 seal(draft, export=origin(saved, order), at_step=step_of(saved, folder), check=lines)
+                keep_edits(target)
     except OSError as error:
         raise InputError(f"Can't write {target}: {error.strerror or error}. Give another path with --out.") from None
     for line in lines:

@@ -14,6 +14,7 @@ from ..data.chat._formatter import ChatFormatter
 from ._gguf import plan_gguf
 from ._gguf_types import OWN_DTYPES
 from ._merge import Merged
+from ._modelfile import prompt_commands
 from ._vocabulary import Unsupported, vocabulary
 from ..models._spec import ModelSpec, meta_model
 from ..models._stored import LazyTensor
@@ -44,4 +45,9 @@ def forecast(spec: ModelSpec, formatter: ChatFormatter | None = None) -> Forecas
         if spec.stored_as == "mxfp4" and name.endswith("_exps.weight"):
             plan.tensors[name] = lazy._replace(dtype=torch.uint8)
     refusals = {"ollama": "it is trained on pictures"} if spec.picture_tokens else {}
+    try:
+        if formatter:
+            prompt_commands(plan.family, formatter.tokenizer)
+    except Unsupported as why:
+        refusals["ollama"] = str(why)
     return Forecast(refusals, {dtype: plan.size(dtype) for dtype in OWN_DTYPES})

@@ -98,7 +98,8 @@ class Vocabulary:
         for role, token in self.specials.items():
             if token is not None:
                 getattr(writer, f"add_{role}_token_id")(token)
-        writer.add_add_bos_token(self.adds_bos)
+        # Ollama writes Gemma 4's first token into every prompt, and would add it a second time.
+        writer.add_add_bos_token(self.adds_bos and architecture != "gemma4")
         writer.add_add_eos_token(False)
         if self.template:
             writer.add_chat_template(self.template)

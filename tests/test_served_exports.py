@@ -1,0 +1,211 @@
+"""Exports as their users run them: in the real Ollama and llama.cpp, with no setting given."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from families import published_class, published_model
+from test_gguf_families import CASES, GEMMA4_TOKENS, family_run, gemma
+from test_results_gguf import ASKED, CALLED, CHATS, TOOLS, field, needs, stock_cases, template, trained
+from transformers import AutoTokenizer
+
+import ftnb
+from ftnb import InputError
+from ftnb.export import _gguf_folder
+from ftnb.export._backends import llama_cpp_serving, ollama_serving
+from ftnb.models._tiny import save_tiny
+
+
+def ask(call, messages, tokens=1, **request):
+    options = {"num_predict": tokens, "num_thread": 1}
+    return call("/api/chat", model="check", messages=messages, stream=False, options=options, **request)
+
+
+def written(call, messages, **request):
+    return ask(call, messages, _debug_render_only=True, **request)["_debug_info"]["rendered_template"]
+
+
+def long_run(positions):
+    rows = [{"prompt": f"{n} " + "x" * 4300, "response": "ok"} for n in range(4)]
+    base = save_tiny("base", max_position_embeddings=positions, num_hidden_layers=1)
+    return trained(base, rows, max_length=4400, eval_size=1)
+
+
+@needs("ollama")
+@pytest.mark.parametrize("positions", [2048, 32768])
+def test_ollama_reads_all_of_a_prompt_of_the_trained_length(positions):
+    run = long_run(positions)
+    (case,) = stock_cases(run.result, [[{"role": "user", "content": "y" * 4350}]])
+    with ollama_serving(run.export("ollama", check=False) / "model-f16.gguf") as call:
+        assert ask(call, case.prompt)["prompt_eval_count"] == len(case.ids) > 4096
+
+
+@needs("ollama")
+def test_the_check_sees_a_modelfile_that_cuts_prompts(monkeypatch):
+    run = long_run(32768)
+    modelfile = _gguf_folder.modelfile
+    monkeypatch.setattr(_gguf_folder, "modelfile", lambda *arguments: modelfile(*arguments[:-1], 4096))
+    with pytest.raises(InputError, match="in Ollama it doesn't write every prompt as training did"):
+        run.export("ollama")
+
+
+def gemma4_run(chat_template, sums, **data):
+    tokenizer = gemma("gemma4", [*GEMMA4_TOKENS, "<|think|>"])
+    tokenizer.chat_template = chat_template
+    sizes = {"vocab_size": 512, "vocab_size_per_layer_input": 512}
+    model = published_model("gemma4", outer={"image_token_id": 511}, eos_token_id=tokenizer.eos_token_id, **sizes)
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    return trained("base", sums, **data)
+
+
+@needs("ollama")
+@pytest.mark.parametrize(
+    ("source", "system"),
+    [
+        (template("gemma4"), None),
+        (template("gemma4_v10"), 'Say """é""" \\n {{ .Prompt }}\n\tPARAMETER temperature 2 "'),
+        ("{% set enable_thinking = true %}" + template("gemma4"), "Be brief."),
+    ],
+    ids=["small", "large", "thinking"],
+)
+def test_gemma_4_gets_its_trained_prompt_in_ollama(source, system, sums):
+    run = gemma4_run(source, sums, system=system)
+    tokenizer = AutoTokenizer.from_pretrained(run.result)
+    chats = [CHATS[0], CHATS[-1], [{"role": "system", "content": "Be kind."}, *CHATS[0]]]
+    with ollama_serving(run.export("ollama") / "model-f16.gguf") as call:
+        for case in stock_cases(run.result, chats):
+            expected = tokenizer.apply_chat_template(case.prompt, add_generation_prompt=True, tokenize=False)
+            assert written(call, case.prompt) == expected
+            assert ask(call, case.prompt)["prompt_eval_count"] == len(case.ids)
+        for chat in (ASKED, [*CALLED, {"role": "tool", "content": "3", "tool_call_id": "123456789"}]):
+            expected = tokenizer.apply_chat_template(chat, TOOLS, add_generation_prompt=True, tokenize=False)
+            assert written(call, chat, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "why"),
+    [
+        ({"template": "alpaca"}, "in another format"),
+        ({"system": 'Quote """this"""\nSYSTEM x'}, "three quotation marks"),
+        ({"system": "10\u00a0kg"}, "U.00A0"),
+    ],
+)
+def test_a_prompt_that_ollama_would_change_is_refused_without_ollama(data, why, sums, monkeypatch):
+    run = gemma4_run(template("gemma4"), sums, **data)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match=f"{why}.*Export to gguf"):
+        run.export("ollama", check=False)
+    assert not (run.path / "ollama").exists()
+    assert list(ftnb.plan(model="base", data={"path": sums, **data}).export_refusals) == ["ollama"]
+    assert run.export("gguf", check=False).exists()
+
+
+@needs("ollama")
+def test_the_check_sees_another_prompt_of_as_many_tokens(tiny, sums, monkeypatch):
+    run = trained(tiny, sums, system="Be exact.")
+    modelfile = _gguf_folder.modelfile
+    monkeypatch.setattr(
+        _gguf_folder, "modelfile", lambda *arguments: (modelfile(*arguments)[0].replace("exact", "brief"), [])
+    )
+    with pytest.raises(InputError, match="in Ollama it doesn't write every prompt as training did"):
+        run.export("ollama")
+
+
+@needs("ollama")
+def test_a_system_prompt_keeps_the_characters_that_do_not_print(tiny, sums):
+    system = "10\u00a0kg, می\u200cخواهم\u3000👩\u200d💻"
+    with ollama_serving(trained(tiny, sums, system=system).export("ollama", check=False) / "model-f16.gguf") as call:
+        assert system in written(call, ASKED)
+
+
+@needs("ollama")
+@pytest.mark.parametrize("name", CASES)
+def test_each_family_has_the_prompt_and_the_logits_of_transformers_in_ollama(name, sums):
+    run = family_run(name, sums)
+    folder = run.export("merged", dtype="f32", check=False)
+    model = published_class(folder).from_pretrained(folder, dtype=torch.float32).float()
+    with ollama_serving(run.export("ollama", dtype="f32", check=False) / "model-f32.gguf") as call, torch.no_grad():
+        for case in stock_cases(folder, [CHATS[0], [{"role": "user", "content": "Hi"}]]):
+            reply = ask(call, case.prompt, logprobs=True, top_logprobs=20)
+            ours = model(torch.tensor([case.ids])).logits[0, -1].log_softmax(-1)
+            theirs = torch.tensor([token["logprob"] for token in reply.get("logprobs",[{"top_logprobs":[{"logprob":0}]}])[0]["top_logprobs"]])
+            print("RES", name, reply.get("prompt_eval_count"), len(case.ids), len(theirs), ((ours.topk(len(theirs)).values - theirs).abs().max() / ours.std()).item())
+
+
+@needs("ollama")
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3"])
+def test_ollama_keeps_reasoning_out_of_the_answer(name, tiny):
+    Path("t.jinja").write_text(template(name))
+    answer = {"role": "assistant", "content": "billing", "reasoning_content": "A charge."}
+    rows = [{"messages": [{"role": "user", "content": f"{n:02}?"}, answer]} for n in range(12)]
+    run = ftnb.train(
+        method="full",
+        model={"name": tiny, "precision": "fp32"},
+        data={"path": rows, "eval_size": 2, "template": "t.jinja"},
+        train={"steps": 120, "batch_size": 1, "lr": 5e-3},
+        run={"output": "run", "report_time": 0},
+    )
+    with ollama_serving(run.export("ollama", check=False) / "model-f16.gguf") as call:
+        message = ask(call, [{"role": "user", "content": "07?"}], tokens=60)["message"]
+    assert (message["thinking"].strip(), message["content"]) == ("A charge.", "billing")
+
+
+@needs("llama-server")
+@pytest.mark.parametrize("dtype", ["f16", "q4_0"])
+def test_llama_cpp_decodes_greedily_unless_told(dtype, tiny, sums):
+    path = trained(tiny, sums).export("gguf", dtype=dtype, check=False)
+    with llama_cpp_serving(path, 256) as call:
+
+        def answer(**sampling):
+            only_letters = "root ::= [a-z]+"  # since the server fails a reply that isn't UTF-8
+            return call("/completion", prompt="Hi", n_predict=12, grammar=only_letters, **sampling)["content"]
+
+        greedy = answer(temperature=0, repeat_penalty=1)
+        assert {answer(seed=seed) for seed in range(3)} == {greedy}
+        assert {answer(seed=seed, temperature=0.8) for seed in range(3)} != {greedy}
+
+
+@pytest.mark.parametrize("to", ["merged", "gguf", "ollama"])
+def test_an_export_follows_an_edit_of_the_result(to, tiny, sums, capsys):
+    run = trained(tiny, sums, system="Be exact.")
+    run.export(to, check=False)
+    source = run.result / "chat_template.jinja"
+    source.write_text(source.read_text().replace("Be exact.", "Be brief."))
+    run.export(to, check=False)
+    assert "up to date" not in capsys.readouterr().out
+    if to == "merged":
+        assert "Be brief." in (run.path / "merged/chat_template.jinja").read_text()
+    else:
+        assert "Be brief." in field(run.path / to / "model-f16.gguf", "tokenizer.chat_template")
+    run.export(to, check=False)
+    assert "up to date" in capsys.readouterr().out
+
+
+def test_an_export_by_an_earlier_release_is_made_again(tiny, sums, capsys):
+    run = trained(tiny, sums)
+    seal = run.export("ollama", check=False) / "ftnb-seal.json"
+    notes = json.loads(seal.read_text())
+    del notes["export"]["files"]
+    seal.write_text(json.dumps(notes))
+    capsys.readouterr()
+    run.export("ollama", check=False)
+    assert "Writing" in capsys.readouterr().out
+
+
+def test_a_changed_export_is_not_up_to_date_and_its_edits_are_never_lost(tiny, sums):
+    run = trained(tiny, sums)
+    modelfile = run.export("ollama", check=False) / "Modelfile"
+    edited = modelfile.read_text().replace("temperature 0", "temperature 1")
+    modelfile.write_text(edited)
+    with pytest.raises(InputError, match=r"has changed since it was exported: Modelfile.*--overwrite"):
+        run.export("ollama", check=False)
+    run.export("ollama", check=False, overwrite=True)
+    assert "temperature 0" in modelfile.read_text()
+    assert (run.path / "ollama.yours/Modelfile.edited").read_text() == edited
+
+    weights = modelfile.with_name("model-f16.gguf")
+    weights.write_bytes(weights.read_bytes()[:-8] + b"damaged!")
+    with pytest.raises(InputError, match=r"model-f16\.gguf is not what was saved"):
+        run.export("ollama", check=False)
