@@ -283,9 +283,11 @@ def test_other_models_go_to_llama_cpps_converter(sums, monkeypatch):
     script.write_text("import sys\nsys.exit('ERROR: this architecture is not supported')")
     with pytest.raises(InputError, match=r"convert_hf_to_gguf\.py failed: ERROR: this architecture"):
         run.export("gguf")
-    script.write_text("import os, sys\nprint(*os.listdir(sys.argv[1]), *sys.argv[4:], file=open(sys.argv[3], 'w'))")
+    listing = "*os.listdir(sys.argv[1]), *sys.argv[4:], open(sys.argv[-1]).read()"
+    script.write_text(f"import os, sys\nprint({listing}, file=open(sys.argv[3], 'w'))")
     path = run.export("gguf", dtype="q8_0", check=False)
     assert {"config.json", "model.safetensors", "tokenizer.json", "--outtype", "q8_0"} <= set(path.read_text().split())
+    assert "--metadata" in path.read_text() and '"general.sampling.temp": 0.0' in path.read_text()
     assert not (path.parent / "merged").exists()
 
 

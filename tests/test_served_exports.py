@@ -9,6 +9,7 @@ from families import published_class, published_model
 from test_gguf_families import CASES, GEMMA4_TOKENS, family_run, gemma
 from test_results_gguf import ASKED, CALLED, CHATS, TOOLS, field, needs, stock_cases, template, trained
 from transformers import AutoTokenizer
+from transformers.utils.quantization_config import Mxfp4Config
 
 import ftnb
 from ftnb import InputError
@@ -123,15 +124,21 @@ def test_a_system_prompt_keeps_the_characters_that_do_not_print(tiny, sums):
 @needs("ollama")
 @pytest.mark.parametrize("name", CASES)
 def test_each_family_has_the_prompt_and_the_logits_of_transformers_in_ollama(name, sums):
-    run = family_run(name, sums)
+    # Ollama's sliding window is one token wider than it is told, which shows in a tiny one.
+    run = family_run(name, sums, **{"sliding_window": 512} if name.startswith(("gemma", "gpt_oss")) else {})
     folder = run.export("merged", dtype="f32", check=False)
-    model = published_class(folder).from_pretrained(folder, dtype=torch.float32).float()
+    unpacked = {"quantization_config": Mxfp4Config(dequantize=True)} if "mxfp4" in name else {}
+    model = published_class(folder).from_pretrained(folder, dtype=torch.float32, **unpacked).float()
     with ollama_serving(run.export("ollama", dtype="f32", check=False) / "model-f32.gguf") as call, torch.no_grad():
-        for case in stock_cases(folder, [CHATS[0], [{"role": "user", "content": "Hi"}]]):
-            reply = ask(call, case.prompt, logprobs=True, top_logprobs=20)
+        for case in stock_cases(folder, [CHATS[0], CHATS[2]]):
+            # Ollama gives no probabilities with a token that is half a character, or that its parser holds back.
+            request = {"raw": True, "format": "json", "logprobs": True, "top_logprobs": 20, "stream": False}
+            options = {"num_predict": 1, "num_thread": 1}
+            reply = call("/api/generate", model="check", prompt=written(call, case.prompt), options=options, **request)
+            assert reply["prompt_eval_count"] == len(case.ids)
             ours = model(torch.tensor([case.ids])).logits[0, -1].log_softmax(-1)
-            theirs = torch.tensor([token["logprob"] for token in reply.get("logprobs",[{"top_logprobs":[{"logprob":0}]}])[0]["top_logprobs"]])
-            print("RES", name, reply.get("prompt_eval_count"), len(case.ids), len(theirs), ((ours.topk(len(theirs)).values - theirs).abs().max() / ours.std()).item())
+            theirs = torch.tensor([token["logprob"] for token in reply["logprobs"][0]["top_logprobs"]])
+            assert (ours.topk(20).values - theirs).abs().max() < (0.1 if unpacked else 0.03) * ours.std()
 
 
 @needs("ollama")

@@ -101,7 +101,10 @@ def write_gguf(
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for name, value in plan.settings.items():
-        getattr(writer, f"add_{name}")(value)
+        if "." in name:  # a number that the library has no method for
+            writer.add_float32(f"{plan.family}.{name}", value)
+        else:
+            getattr(writer, f"add_{name}")(value)
     if vocabulary:
         vocabulary.write(writer, plan.family)
         for name, value in GREEDY.items():

@@ -119,6 +119,10 @@ def _mistral3(config: Any, tensors: Tensors) -> Settings:
         "rope_scaling_orig_ctx_len": rope["original_max_position_embeddings"],
         "rope_scaling_yarn_log_mul": float((rope.get("mscale") and rope.get("mscale_all_dim")) or 0),
         "attn_temperature_scale": float(rope.get("llama_4_scaling_beta") or 0),
+        # Ollama reads the same numbers under names of its own, and without them scales attention wrongly.
+        "rope.scaling.mscale": float(rope.get("mscale") or 0),
+        "rope.scaling.mscale_all_dim": float(rope.get("mscale_all_dim") or 0),
+        "rope.scaling_beta": float(rope.get("llama_4_scaling_beta") or 0),
     }
 
 # %% ../../nbs/export/13_gguf_architectures.ipynb #f588ca6b

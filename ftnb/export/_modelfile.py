@@ -152,7 +152,8 @@ def prompt_commands(architecture: str, tokenizer: Any, bos: str = "") -> tuple[l
         raise Unsupported(f"Ollama writes a {architecture} model's prompts itself, whatever it was trained on")
     template, caveats = _template(tokenizer, bos)
     template, tool_caveats = _with_tools(template, tokenizer, bos)
-    if "</think>" in tokenizer.chat_template:
+    cue = (_between(tokenizer, "u", bos) or [""])[-1]
+    if "</think>" in tokenizer.chat_template and "</think>" not in cue:
         template += _THINKING_TAGS
     return [f'TEMPLATE """{template}"""'], caveats + tool_caveats
 
