@@ -67,7 +67,9 @@ class Table:
     def html(self) -> str:
         cell = 'style="text-align:left;vertical-align:top;padding:.1em .8em .1em 0"'
         rows = (
-            f"<tr><th {cell}>{key}</th><td {cell}>{text(value)}</td></tr>" for key, value in self.rows.items() if value
+            f"<tr><th {cell}>{text(key)}</th><td {cell}>{text(value)}</td></tr>"
+            for key, value in self.rows.items()
+            if value
         )
         return f'<table style="color:inherit">{"".join(rows)}</table>'
 
@@ -83,10 +85,10 @@ class Histogram:
         return "\n".join([self.title, *bars])
 
     def html(self) -> str:
-        most, rows = max(1, *self.counts.values()), [f"<b>{self.title}</b>"]
+        most, rows = max(1, *self.counts.values()), [f"<b>{text(self.title)}</b>"]
         for label, count in self.counts.items():
             filled = box(f"height:.9em;width:{20 * count / most:.2f}em;background:{BLUE}")
-            named = box("width:8em;text-align:right", label)
+            named = box("width:8em;text-align:right", text(label))
             rows.append(box("display:flex;gap:.6em;align-items:center", named, filled, f"{count:,}"))
         return "".join(rows)
 

@@ -16,6 +16,7 @@ from ftnb.config._pairs import with_pairs
 from ftnb.data.shapes._read_rows import read_rows
 
 THINGS = ["kettle", "ladder", "mirror", "carpet", "pillow", "candle"]
+PLACES = ("Indoors", "Inside")
 
 
 def saved(rows, name="a.jsonl"):
@@ -39,11 +40,13 @@ def advice(call):
 
 
 def table(**columns):
-    return [{name: text.format(thing, n=n) for name, text in columns.items()} for n, thing in enumerate(THINGS)]
+    """A row for each thing. A pair of texts takes turns."""
+    pairs = {name: (texts, texts) if isinstance(texts, str) else texts for name, texts in columns.items()}
+    return [{name: pair[n % 2].format(thing, n=n) for name, pair in pairs.items()} for n, thing in enumerate(THINGS)]
 
 
 CLEAR = {
-    "a label": (table(review="My {} broke at once.", Sentiment="bad"), ("My kettle broke at once.", "bad")),
+    "a label": (table(review="My {} broke at once.", Sentiment=("bad", "sad")), ("My kettle broke at once.", "bad")),
     "a label with no telling name": (
         [{"Nachricht": f"Mein Teil {n} fehlt noch.", "Abteilung": "AB"[n % 2]} for n in range(6)],
         ("Mein Teil 0 fehlt noch.", "A"),
@@ -57,7 +60,7 @@ CLEAR = {
         ("How many kettles?", "SELECT COUNT(*) FROM kettles"),
     ),
     "lettered choices": (
-        table(question="Which is the {}?", A="this", B="that", answer="A"),
+        table(question="Which is the {}?", A="this", B="that", answer=("A", "B")),
         ("Which is the kettle?\n\nA. this\nB. that", "A"),
     ),
     "a column made from the others, and a remark": (
@@ -75,7 +78,7 @@ CLEAR = {
         ("Part 0 is lost.", "0"),
     ),
     "numbered choices": (
-        table(question="Which is the {}?", answer1="this", answer2="that", correct="2"),
+        table(question="Which is the {}?", answer1="this", answer2="that", correct=("2", "1")),
         ("Which is the kettle?\n\nA. this\nB. that", "2"),
     ),
     "a header in another script": (
@@ -83,7 +86,7 @@ CLEAR = {
         ("Деталь 0 потеряна.", "А"),
     ),
     "a dialogue and its summary": (
-        table(dialogue="Ann: Where is my {}?", summary="Ann asks."),
+        table(dialogue="Ann: Where is my {}?", summary=("Ann asks.", "Ann looks.")),
         ("Ann: Where is my kettle?", "Ann asks."),
     ),
 }
@@ -121,7 +124,7 @@ def test_a_tag_that_may_be_the_answer_is_asked_about_and_offered_first(given, co
 
 
 def test_a_chain_of_thought_is_offered_as_reasoning():
-    path = saved(table(Question="Where is the {}?", Complex_CoT="A {} is kept indoors, I think.", Response="Indoors"))
+    path = saved(table(Question="Where is the {}?", Complex_CoT="A {} is kept indoors, I think.", Response=PLACES))
     assert "data.columns.reasoning=Complex_CoT" in advice(lambda: chats(path))[0]
 
 
@@ -138,12 +141,10 @@ def test_chats_without_roles_or_a_last_answer(row):
 
 
 def test_a_column_that_may_be_needed_is_asked_about_and_an_explanation_is_not_offered_first():
-    path = saved(
-        table(**{"the scene": "A {} stands by the door.", "question": "Where is the {}?", "answer": "Indoors"})
-    )
+    path = saved(table(**{"the scene": "A {} stands by the door.", "question": "Where is the {}?", "answer": PLACES}))
     fuller, bare = (chats(path, *line)[0][0] for line in advice(lambda: chats(path)))
     assert (fuller, bare) == ("A kettle stands by the door.\n\nWhere is the kettle?", "Where is the kettle?")
-    path = saved(table(question="Where is the {}?", answer="Indoors", why="A {} is kept indoors, out of the rain."))
+    path = saved(table(question="Where is the {}?", answer=PLACES, why="A {} is kept indoors, out of the rain."))
     assert chats(path, *advice(lambda: chats(path))[0])[0] == ("Where is the kettle?", "Indoors")
 
 
@@ -154,7 +155,7 @@ def test_a_passage_is_not_offered_as_the_answer_whatever_the_names():
 
 
 def test_a_named_prompt_is_kept_and_what_it_leaves_out_is_said(tiny):
-    path = saved(table(story="A {} stands by the door.", question="Where is the {}?", answer="Indoors"))
+    path = saved(table(story="A {} stands by the door.", question="Where is the {}?", answer=PLACES))
     (notice,) = ftnb.check(model=tiny, data={"path": path, "columns": {"prompt": "question"}}).notices
     line = shlex.split(notice.partition("the rest: ")[2])
     assert (

@@ -9,7 +9,7 @@ __all__ = ['FIELD', 'USUAL_LENGTH', 'Columns', 'Reading', 'RoleTemplates', 'Sour
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_serializer
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_serializer
 
 from ._messages import explain
 from ._values import Count, Location, Number, Section, ShareOrCount, Whole
@@ -171,8 +171,10 @@ class DataSettings(Section):
         description="When a run is trained further: how many of its rows to mix in, so that they aren't forgotten. "
         "By default all that it kept, up to 500.",
     )
-    split_by: Literal["prompt", "row"] = Field(
-        "prompt", description="prompt never scores a prompt that is trained on. row holds rows out regardless."
+    split_by: Literal["wording", "prompt", "row"] = Field(
+        "wording",
+        description="wording never scores a prompt that is trained on, even in another case or punctuation. "
+        "prompt tells those apart. row holds rows out regardless.",
     )
     subset: _Name | None = Field(None, description="Which configuration of a Hugging Face data set to use.")
     split: _Name | None = Field(None, description="Which split to train on. By default train, or else the first.")
@@ -221,6 +223,11 @@ class DataSettings(Section):
     )
     template: str = Field(
         "auto", description="The chat template: auto (the model's own), alpaca, chatml, plain, or a Jinja file."
+    )
+    template_options: dict[str, JsonValue] = Field(
+        {},
+        description="Options of the chat template, as in {enable_thinking: false}. "
+        "A row's chat_template_kwargs override them.",
     )
     role_templates: RoleTemplates = Field(RoleTemplates(), description="How the plain template writes each role.")
     system: str | None = Field(None, description="A system prompt for rows that have none.")

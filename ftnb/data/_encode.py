@@ -17,13 +17,25 @@ from .._cache import digest
 from .._errors import InputError
 from ..config._data import DataSettings
 from ._groups import IGNORE, CacheEntry, Example, Group
+from ._wording import wording
 from .chat._formatter import ChatFormatter
 from .chat._spans import RenderedChat
 from .chat._with_pictures import store_pictures
 from .pictures._ids import cut_point
 from .readers._records import RowError, size_of
 from .shapes._messages import UnknownRoles
-from .shapes._rows import BadRow, Conversation, Preference, PromptOnly, Rated, Row, Text, Tokens, messages_of
+from ftnb.data.shapes._rows import (
+    BadRow,
+    Conversation,
+    Preference,
+    PromptOnly,
+    Rated,
+    Row,
+    Text,
+    Tokens,
+    messages_of,
+    require_question_last,
+)
 
 # %% ../../nbs/data/01_encode.ipynb #3ff83646
 class RowFinding(TypedDict):
@@ -73,6 +85,8 @@ class RowCounts:
 
     sources: dict[str, SourceCounts] = field(default_factory=dict)  # by name
     pictures: dict[str, int] = field(default_factory=dict)  # the tokens that each takes, by its key
+    template_options: dict[str, Any] | None = None  # those that every chat has
+    layouts: list[dict[str, str]] = field(default_factory=list)  # each set of columns that rows were read from
 
     def see(self, row: Row, source: str) -> None:
         "Counts a row and its shape."
@@ -85,8 +99,15 @@ class RowCounts:
                 own["shape"], own["columns"] = layout.shape, layout.columns
             self.shapes[layout.shape] = self.shapes.get(layout.shape, 0) + 1
             self.columns |= layout.columns
+            if layout.columns not in self.layouts and len(self.layouts) < 100:
+                self.layouts.append(layout.columns)
             if len(self.unused) < 30:
                 self.unused += [name for name in layout.unused if name not in self.unused]
+
+    def see_options(self, options: dict[str, Any]) -> None:
+        "Keeps those of the template's options that this chat has too."
+        shared = options if self.template_options is None else self.template_options
+        self.template_options = {name: value for name, value in shared.items() if (name, value) in options.items()}
 
 # %% ../../nbs/data/01_encode.ipynb #50b170bb
 def _record(findings: dict[str, RowFinding], what: str, row: Row, detail: str = "") -> None:
@@ -118,23 +139,38 @@ class Encoding:
     extrapolates: bool = True  # whether it can read more
     packs_text: bool = False  # whether documents run on into each other
 
+# %% ../../nbs/data/01_encode.ipynb #ae5e795c
+def _pair_pieces(row: Preference, formatter: ChatFormatter, reach: int) -> list[RenderedChat]:
+    prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in row.prompt]
+    chosen = formatter._pieces(prompt + row.chosen, row.tools, "assistant", row.notes, reach)
+    rejected = formatter._pieces(prompt + row.rejected, row.tools, "assistant", row.notes, reach)
+    row.chosen_sequences = len(chosen)
+    return chosen + rejected
+
 # %% ../../nbs/data/01_encode.ipynb #4faa7271
 def _pieces(row: Row, formatter: ChatFormatter, train_on: str, reach: int) -> list[RenderedChat]:
     if isinstance(row, Text):
         return [RenderedChat(row.text, [])]
+    for name in sorted(row.template_options.keys() - formatter._taken(row.template_options).keys()):
+        row.notes.append(f"chat_template_kwargs has {name[:40]!r}, which the chat template doesn't read")
+    formatter = formatter._with_options(row.template_options)
     if isinstance(row, PromptOnly):
-        return [replace(piece := formatter._asking(row.messages, row.tools), text=piece.text[:reach])]
-    if not isinstance(row, Conversation | Rated | Preference):
+        require_question_last(row.messages)
+        piece = formatter._asking(row.messages, row.tools)
+        return [replace(piece, text=piece.text[:reach])]
+    if isinstance(row, Preference):
+        pieces = _pair_pieces(row, formatter, reach)
+    elif isinstance(row, Conversation | Rated):
+        train_on = train_on if isinstance(row, Conversation) else "last"  # the answer that was judged
+        pieces = formatter._pieces(row.messages, row.tools, train_on, row.notes, reach)
+    else:
         return []
-    chats = [row.prompt + row.chosen, row.prompt + row.rejected] if isinstance(row, Preference) else [row.messages]
-    train_on = train_on if isinstance(row, Conversation) else "last"  # the answer that was judged
-    pieces = [piece for chat in chats for piece in formatter._pieces(chat, row.tools, train_on, row.notes, reach)]
     # An answer beyond the reach still labels the last token, so that its loss is noticed.
     return [
-        one
-        if len(one.text) <= reach
-        else replace(one, text=one.text[:reach], spans=[(min(start, reach - 1), end) for start, end in one.spans])
-        for one in pieces
+        piece
+        if len(piece.text) <= reach
+        else replace(piece, text=piece.text[:reach], spans=[(min(start, reach - 1), end) for start, end in piece.spans])
+        for piece in pieces
     ]
 
 # %% ../../nbs/data/01_encode.ipynb #a942a78d
@@ -245,7 +281,9 @@ def _fitted(row: Row, examples: list[Example], data: DataSettings, limit: int, r
     ends = [cut_point(example.ids, limit) for example in examples]
     cut = [Example(example.ids[:end], example.labels[:end]) for example, end in zip(examples, ends, strict=True)]
     cut = [example for example in cut if (example.labels[1:] != IGNORE).any()]
-    if isinstance(row, Preference) and (len(cut) < 2 or np.array_equal(cut[0].ids, cut[1].ids)):
+    if isinstance(row, Preference) and (
+        len(cut) < len(examples) or np.array_equal(cut[row.chosen_sequences - 1].ids, cut[-1].ids)
+    ):
         cut = []  # nothing is left to compare
     loses_answer = any((example.labels[limit:] != IGNORE).any() for example in examples)
     if data.too_long == "truncate" and cut and loses_answer:
@@ -271,10 +309,22 @@ def _prompts(row: Row, example: Example, train_on: str) -> list[bytes]:
     else:
         start = int(np.argmax(example.labels != IGNORE))
         return [example.ids[:start].tobytes()] * 2 if start > 1 else []
-    words = [(turn["role"], " ".join(turn["content"].split()), turn.get("tool_calls")) for turn in asked[1]]
-    if pictures := [key for turn in asked[1] for key in turn.get("images", ())]:
-        return [ascii(pictures[0]).encode(), ascii([words, row.tools, pictures]).encode()]
-    return [ascii([words[: len(turns)], row.tools]).encode() for turns in asked]
+    pictures = [key for turn in asked[1] for key in turn.get("images", ())]
+    keys: list[Any] = []
+    for simplified in (lambda text: " ".join(text.split()), wording):
+        words = [(turn["role"], simplified(turn["content"]), turn.get("tool_calls")) for turn in asked[1]]
+        if pictures:
+            keys += [pictures[0], [words, row.tools, pictures]]
+        else:
+            keys += [[words[: len(turns)], row.tools] for turns in asked]
+    return [ascii(key).encode() for key in keys]
+
+# %% ../../nbs/data/01_encode.ipynb #d9f6c432
+def _short_text_keys(row: Row, example: Example, block_size: int) -> list[bytes]:
+    "Empty unless `row` is a whole document that fits in one block."
+    if not (isinstance(row, Text) and row.opens and row.closes and len(example.ids) <= block_size):
+        return []
+    return [example.ids.astype("<i4").tobytes()] * 2 + [wording(row.text).encode()] * 2
 
 # %% ../../nbs/data/01_encode.ipynb #1be449eb
 def _fields(row: Row) -> dict[str, Any]:
@@ -285,9 +335,12 @@ def _fields(row: Row) -> dict[str, Any]:
         return {
             "messages": row.messages,
             "tools": row.tools,
+            "template_options": row.template_options,
             "is_text": is_text,
             "columns": row.cells | {"reference": reference},
         }
+    if isinstance(row, Preference) and row.chosen_sequences > 1:
+        return {"chosen_sequences": row.chosen_sequences}
     return {"good": row.good} if isinstance(row, Rated) else {}
 
 # %% ../../nbs/data/01_encode.ipynb #01b4508c
@@ -344,13 +397,16 @@ def encode_rows(
             continue
         if isinstance(row, Text) or (packs and isinstance(row, Tokens)):
             row_counts.blocks = True
-            yield from blocks.add(examples[0], CacheEntry(Group([], row.name, source=source), number, entry=row.entry))
+            prompts = [] if packs else _short_text_keys(row, examples[0], blocks.size)
+            origin = CacheEntry(Group([], row.name, source=source), number, prompts, entry=row.entry)
+            yield from blocks.add(examples[0], origin)
             if isinstance(row, Text) and row.closes and not packs:
                 yield from blocks.finish()
         else:
             row_counts.chats += not isinstance(row, Tokens)
             if examples := _fitted(row, examples, data, max_length, row_counts):
                 prompts = _prompts(row, examples[0], data.train_on)
+                row_counts.see_options(row.template_options)
                 for example in examples:
                     example.labels[:1] = IGNORE
                 answer = (

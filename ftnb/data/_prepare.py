@@ -160,6 +160,21 @@ class PreparedData:
     max_length: int  # `data.max_length`, with `auto` resolved
     added_tokens: list[int]  # those of the tokenizer's that occur, and aren't white space
     from_file: Groups | None = None  # `train` without an earlier run's rows, if it has any
+    layouts: list[dict[str, str]] = field(default_factory=list)  # each set of columns that its rows were read from
+
+    @property
+    def prompt_readings(self) -> list[Reading]:
+        "Each way in which the prompts were built from columns."
+        built = {source.settings.prompt for sources in self.sources.values() for source in sources}
+        readings = []
+        for layout in self.layouts:
+            columns = {meaning: layout.get(meaning) for meaning in ("prompt", "messages", "tools", "images")}
+            columns |= {meaning: layout.get(meaning, "none") for meaning in ("context", "system")}
+            prompt = columns.pop("prompt") if columns["prompt"] in built else None
+            reading = Reading(prompt=prompt).with_columns(**columns)
+            if reading not in readings and layout.keys() & {"prompt", "messages"}:
+                readings.append(reading)
+        return readings
 
     @property
     def formatter(self) -> ChatFormatter:
@@ -289,6 +304,8 @@ def prepare_data(
     limit, sources = _max_length(data, encoding, notices.append), _settled(data, encoding, notices.append, like=like)
     _check_templates(data, sources, notices.append)
     groups, counts = _tokens(sources, data, encoding, limit)
+    # Options that every row has are the trained ones, and so are those of any later prompt.
+    formatter._use_defaults(formatter._taken(counts.template_options or {}))
     if any(entry.weight != 1 for entry in data.entries()):
         groups = groups.weighted([entry.weight for entry in data.entries()])
     own_sources, own, own_counts = list[Source](), None, RowCounts()
@@ -310,7 +327,7 @@ def prepare_data(
     if own is not None:
         unseen = TrainedPrompts.of(train, data).without(own)
         size = data.eval_size or (None if data.eval_path or data.eval_split else 200)
-        held_out = sample(unseen, size, seed, bool(labelled) and data.split_by == "prompt")
+        held_out = sample(unseen, size, seed, bool(labelled) and data.split_by != "row")
         left_out = len(own) - len(unseen)
         if left_out and not len(unseen):
             notices.append(
@@ -346,5 +363,14 @@ def prepare_data(
         )
     origins = {held_out.folder: own_sources, train.folder: sources}
     return PreparedData(
-        train, held_out, encoding, audit, fingerprint, _with_readings(data, sources), origins, length, added
+        train,
+        held_out,
+        encoding,
+        audit,
+        fingerprint,
+        _with_readings(data, sources),
+        origins,
+        length,
+        added,
+        layouts=counts.layouts,
     )

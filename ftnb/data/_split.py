@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from .._errors import InputError
 from ..config._data import DataSettings
-from ._groups import Groups
+from ._groups import PROMPT_KEYS, Groups
 
-# %% ../../nbs/data/02_split.ipynb #68f04fd1
-SplitKey = Literal["prompt", "last_prompt", "content", "row"]
+# %% ../../nbs/data/02_split.ipynb #c23ab2bd
+SplitKey = Literal["prompt", "last_prompt", "wording", "last_wording", "content", "row"]
 
 # %% ../../nbs/data/02_split.ipynb #83668a55
 def _keys(groups: Groups, split_key: SplitKey) -> NDArray[Any]:
@@ -27,12 +27,14 @@ def _keys(groups: Groups, split_key: SplitKey) -> NDArray[Any]:
         return groups.starts
     if split_key == "content":
         return np.add.reduceat(groups.digests, groups.starts)
-    return groups.prompts[:, int(split_key == "last_prompt")]
+    return groups.prompts[:, PROMPT_KEYS.index(split_key)]
 
-# %% ../../nbs/data/02_split.ipynb #d6aefe9d
-def _split_key(groups: Groups, data: DataSettings, prompt: SplitKey = "prompt") -> SplitKey:
-    kinds: tuple[SplitKey, ...] = (prompt, "content") if data.split_by == "prompt" else ()
-    for split_key in kinds:
+# %% ../../nbs/data/02_split.ipynb #54d13b72
+def _split_key(groups: Groups, data: DataSettings, by_last: bool = False) -> SplitKey:
+    "The widest kind of likeness that leaves enough different rows."
+    kinds: list[SplitKey] = ["last_wording", "last_prompt"] if by_last else ["wording", "prompt"]
+    kinds.append("content")
+    for split_key in {"wording": kinds, "prompt": kinds[1:], "row": []}[data.split_by]:
         keys = np.sort(_keys(groups, split_key))  # many times faster than np.unique
         distinct = 1 + np.count_nonzero(keys[1:] != keys[:-1])
         if distinct >= 10 or (distinct > 1 and len(keys) < 3 * distinct) or len(keys) == 1:
@@ -84,11 +86,11 @@ def _sizes(rows: NDArray[Any], size: float | None) -> list[float]:
 def _held_out(
     groups: Groups, data: DataSettings, size: float | None, seed: int, labelled: Container[int]
 ) -> NDArray[np.bool_]:
-    sources = groups.entries if data.split_by == "prompt" else np.zeros(len(groups), int)
+    sources = groups.entries if data.split_by != "row" else np.zeros(len(groups), int)
     held, rows = np.zeros(len(groups), bool), np.bincount(sources)
     for entry, own_size in zip(np.flatnonzero(rows).tolist(), _sizes(rows[rows > 0], size), strict=True):
         own = groups if rows[entry] == len(groups) else groups.only(sources == entry)
-        labels = own.answers if entry in labelled and data.split_by == "prompt" else None
+        labels = own.answers if entry in labelled and data.split_by != "row" else None
         keys = _keys(own, key := _split_key(own, data))
         drawn = _drawn(keys, own_size, seed, labels)
         held[sources == entry] |= drawn
@@ -119,12 +121,23 @@ class TrainedPrompts:
 
     @classmethod
     def of(cls, train: Groups, data: DataSettings) -> "TrainedPrompts":
-        split_key = _split_key(train, data, "last_prompt")  # chats that only open alike are different chats
+        split_key = _split_key(train, data, by_last=True)  # chats that only open alike are different chats
         return cls(split_key, np.empty(0, np.uint64) if split_key == "row" else _keys(train, split_key))
 
     def without(self, groups: Groups) -> Groups:
         "Those of `groups` that weren't seen."
-        return groups.only(~np.isin(_keys(groups, self.split_key), self.keys))
+        is_seen = np.isin(_keys(groups, self.split_key), self.keys)
+        if self.split_key == "last_wording":  # `keys` may hold an earlier run's too
+            is_seen |= np.isin(_keys(groups, "last_prompt"), self.keys)
+        return groups.only(~is_seen)
+
+    def including(self, earlier: "TrainedPrompts | None") -> "TrainedPrompts":
+        "These, and those of a run that this one trains further."
+        if earlier and self.split_key == earlier.split_key:
+            return TrainedPrompts(self.split_key, np.union1d(self.keys, earlier.keys))
+        if earlier and {self.split_key, earlier.split_key} == {"last_prompt", "last_wording"}:
+            return TrainedPrompts("last_wording", np.union1d(self.keys, earlier.keys))
+        return self
 
 # %% ../../nbs/data/02_split.ipynb #6c11a9bf
 def sample(groups: Groups, size: float | None, seed: int, has_labels: bool = False) -> Groups:

@@ -46,7 +46,12 @@ def passing_through(template: str) -> str:
 
 # %% ../../nbs/integrations/02_trl_data.ipynb #6968f1be
 def grpo_rows(groups: Iterable[Group], formatter: ChatFormatter, first: int) -> _Rows:
-    texts = (formatter._prompt(group.fields["messages"], group.fields["tools"]) for group in groups)
+    texts = (
+        formatter._with_options(group.fields.get("template_options"))._prompt(
+            group.fields["messages"], group.fields["tools"]
+        )
+        for group in groups
+    )
     return [{"prompt": [{"role": "rendered", "content": words}], "group": at} for at, words in enumerate(texts, first)]
 
 # %% ../../nbs/integrations/02_trl_data.ipynb #b2c8fbb9

@@ -56,6 +56,7 @@ def _formatter(model: ModelSettings, data: DataSettings) -> ChatFormatter:
             )
         tokenizer.pad_token = data.pad_token
     rules = {"template", "system", "system_marker", "roles", "role_templates", "unknown_roles", "special_tokens"}
+    rules.add("template_options")
     return ChatFormatter(tokenizer, **data.model_dump(include=rules))
 
 # %% ../../nbs/models/03_tokenizer.ipynb #297ae633

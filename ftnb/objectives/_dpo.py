@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from ..config._preference import PreferenceSettings
-from ..data._groups import Group, shared_length
+from ..data._groups import IGNORE, Example, Group, shared_length
 from ..data.shapes._rows import Preference
 from ftnb.objectives._objective import (
     Objective,
@@ -41,12 +43,29 @@ _LOSSES: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
 }
 _PER_TOKEN = ("sigmoid_norm", "ipo")
 
+# %% ../../nbs/objectives/02_dpo.ipynb #8d03271e
+def _chosen_count(pair: Group) -> int:
+    return int(pair.fields.get("chosen_sequences", 1))
+
 # %% ../../nbs/objectives/02_dpo.ipynb #b016fc9f
 def pair_tokens(pair: Group) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    "The prompt, the chosen answer and the rejected one."
-    chosen, rejected = pair.sequences
+    "The prompt, and all that follows it in the chosen chat and in the rejected one."
+    chosen = pair.sequences[_chosen_count(pair) - 1]
+    rejected = pair.sequences[-1]
     start = min(answer_start(chosen), answer_start(rejected), shared_length(chosen.ids, rejected.ids))
     return chosen.ids[:start], chosen.ids[start:], rejected.ids[start:]
+
+# %% ../../nbs/objectives/02_dpo.ipynb #45d99ddc
+def _scored(pair: Group) -> Sequence[Example]:
+    "The sequences of `pair`, labelled on what is scored."
+    if len(pair.sequences) > 2:
+        return pair.sequences
+    prompt, *answers = pair_tokens(pair)
+    scored = [with_answer(prompt, answer) for answer in answers]
+    for sequence, original in zip(scored, pair.sequences, strict=True):
+        learned = np.flatnonzero(original.labels != IGNORE)
+        sequence.labels[learned[0] : learned[-1]] = original.labels[learned[0] : learned[-1]]
+    return scored
 
 # %% ../../nbs/objectives/02_dpo.ipynb #5c4f5588
 class DPO(Objective):
@@ -57,19 +76,24 @@ class DPO(Objective):
         return Workload(sequences=2, forward_passes=1, needs_reference=True)
 
     def prepare(self, groups: Sequence[Group], policy: Policy, state: StepState) -> PreparedBatch:
-        pairs = []
-        for group in groups:
-            prompt, *answers = pair_tokens(group)
-            pairs.append(Group([with_answer(prompt, answer) for answer in answers], group.name))
+        pairs = [Group(_scored(group), group.name, group.fields) for group in groups]
         references = zip(pairs, reference_log_probs(pairs, policy, self.state), strict=True)
         return PreparedBatch(
-            [replace(pair, fields={"reference": own, "share": 1 / len(pairs)}) for pair, own in references]
+            [
+                replace(pair, fields={**pair.fields, "reference": reference, "share": 1 / len(pairs)})
+                for pair, reference in references
+            ]
         )
 
     def loss(self, group: Group, scores: Sequence[SequenceScores]) -> dict[str, Tensor]:
         beta, kind = self.settings.beta or 0.1, self.settings.loss
-        chosen, rejected = (answer_log_prob(scores[at].log_probs) - group.fields["reference"][at] for at in (0, 1))
-        lengths = [len(each.log_probs) if kind in _PER_TOKEN else 1 for each in scores]
+        ratios = []
+        lengths = []
+        for side in (slice(_chosen_count(group)), slice(_chosen_count(group), None)):
+            log_probs = torch.cat([sequence.log_probs for sequence in scores[side]])
+            ratios.append(answer_log_prob(log_probs) - sum(group.fields["reference"][side]))
+            lengths.append(len(log_probs) if kind in _PER_TOKEN else 1)
+        chosen, rejected = ratios
         metrics = {
             "loss": _LOSSES[kind](chosen / lengths[0], rejected / lengths[1], beta),
             "reward": beta * chosen,

@@ -12,11 +12,12 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from ..._errors import InputError
+from ..._errors import InputError, did_you_mean
 from ...config._config import Config
 from ...config._data import DataSettings, RoleTemplates
 from ._portable import make_tokenizer_portable
@@ -25,8 +26,10 @@ from ftnb.data.chat._templates import (
     ANSWER,
     QUESTION,
     Template,
+    option_names,
     taking_text,
     template_source,
+    with_default_options,
     with_fixed_date,
     with_quirks,
     with_system,
@@ -73,6 +76,13 @@ def _add_markers(tokenizer: Any, text: str) -> None:
     if missing := [marker for marker in wanted if marker not in tokenizer.get_added_vocab()]:
         tokenizer.add_tokens(missing, special_tokens=True)
 
+# %% ../../../nbs/data/chat/04_formatter.ipynb #46d52e7c
+def _unknown_option(name: str, known: set[str]) -> InputError:
+    return InputError(
+        f"data.template_options has {name!r}, which the chat template doesn't read.{did_you_mean(name, known)} "
+        "Correct or remove that option."
+    )
+
 # %% ../../../nbs/data/chat/04_formatter.ipynb #a7cac97a
 _END_MARKERS = (
     *("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
@@ -97,6 +107,7 @@ class ChatFormatter:
 
     The arguments mean what the settings of the same names in a config's `data` section do.
     `tokenizer` is changed in place: it gets the template, and any tokens that it lacks.
+    The `template_options` of `encode` and `prompt_ids` override the formatter's own for one chat.
     The attribute `stop_ids` lists the tokens that end an answer, to pass to `generate`.
     """
 
@@ -111,10 +122,11 @@ class ChatFormatter:
         role_templates: Mapping[str, str] | None = None,
         unknown_roles: Literal["error", "drop", "system"] = "error",
         special_tokens: Literal["text", "parse"] = "text",
+        template_options: Mapping[str, Any] | None = None,
     ) -> None:
         given = {"template": fspath(template), "system": system, "system_marker": system_marker, "roles": roles}
         given |= {"role_templates": role_templates, "unknown_roles": unknown_roles, "special_tokens": special_tokens}
-        self._data = Config(data=given).data
+        self._data = Config(data=given | {"template_options": dict(template_options or {})}).data
         self.tokenizer, self._notices = _usable(tokenizer), list[str]()
         self._pictures = Pictures()  # a model that can see gives its own
         first = tokenizer("a")["input_ids"][:1]
@@ -140,6 +152,61 @@ class ChatFormatter:
         self._written_ids = sorted(special[marker] for marker in written)
         self._new_token_ids = sorted(special[marker] for marker in written if source != own and marker not in own)
         tokenizer.chat_template = self._template.source
+        self._defaults: dict[str, Any] = {}  # the options that are written into the template
+        self._variants: dict[str, Self] = {}
+        self._use_system(system)
+        for name in self._data.template_options:
+            if name not in self._option_names:
+                raise _unknown_option(name, self._option_names)
+        self._use_defaults(self._data.template_options)
+
+    @cached_property
+    def _option_names(self) -> set[str]:
+        return option_names(self._template.source)
+
+    def _use_template(self, template: Template) -> None:
+        self._template = template
+        self._finder = SpanFinder(template, self._markers, self.tokenizer.eos_token)
+        self._variants = {}
+
+    def _use_system(self, system: str | None) -> None:
+        "The source has `system` too, but a special token's text there would become that token."
+        if system and self._escaped(system) != system:
+            self._use_template(replace(self._template, system=self._escaped(system)))
+
+    def _taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        "Those of `options` that the template has."
+        return {name: value for name, value in options.items() if name in self._option_names}
+
+    def _use_defaults(self, options: Mapping[str, Any]) -> None:
+        "Makes `options` the template's defaults, also in the tokenizer."
+        new = {name: value for name, value in options.items() if (name, value) not in self._defaults.items()}
+        if new:
+            self._defaults = self._defaults | new
+            source = with_default_options(self._template.source, new)
+            self._use_template(
+                replace(self._template, source=source, variables={**self._template.variables, **self._escaped(new)})
+            )
+            self.tokenizer.chat_template = source
+
+    def _with_options(self, options: Mapping[str, Any] | None) -> Self:
+        "The formatter for a row that has `options` of its own."
+        taken = self._taken(options or {})
+        if not taken:
+            return self
+        key = json.dumps(taken, sort_keys=True)
+        if key not in self._variants:
+            if len(self._variants) > 100:  # every row may have other options
+                self._variants.clear()
+            variant = copy.copy(self)
+            try:
+                variant._use_template(
+                    replace(self._template, variables={**self._template.variables, **self._escaped(taken)})
+                )
+            except InputError as error:
+                raise RowError("the template refuses its chat_template_kwargs", str(error.__context__)) from None
+            self._variants[key] = variant
+        return self._variants[key]
 
     def _messages(self, messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
@@ -192,20 +259,24 @@ class ChatFormatter:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         train_on: Literal["assistant", "last", "all"] = "assistant",
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[dict[str, list[int]]]:
         "`input_ids` and `labels` for a chat: one example, or several if the template rewrites earlier turns."
         train_on = Config(data={"train_on": train_on}).data.train_on if train_on != "assistant" else train_on
-        pieces = self._pieces(self._messages(messages), as_tools(tools), train_on, [])
+        pieces = self._with_options(template_options)._pieces(self._messages(messages), as_tools(tools), train_on, [])
         if any(re.search(r"[\ud800-\udfff]", piece.text) for piece in pieces):
             raise RowError("half of a Unicode character", "An emoji was probably cut in two.")
         examples = self._chats.examples(pieces)
         return [{"input_ids": example.ids.tolist(), "labels": example.labels.tolist()} for example in examples]
 
     def prompt_ids(
-        self, messages: str | Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[int]:
         "The tokens after which the model writes its answer to a question, or its next turn in a chat."
-        piece = self._asking(self._messages(messages), as_tools(tools))
+        piece = self._with_options(template_options)._asking(self._messages(messages), as_tools(tools))
         return list(
             self._chats.examples([replace(piece, text=piece.text.encode(errors="replace").decode())])[0].ids.tolist()
         )
@@ -226,6 +297,7 @@ class ChatFormatter:
         for name, content in self._pictures.processing.files.items() if self._pictures.are_trained_on else ():
             Path(folder, name).write_text(content, "utf-8")
         rules = self._data.model_dump(include=_SAVED_RULES) | {"stop_ids": self.stop_ids}
+        rules |= {"system": self._data.system, "template_options": self._defaults}
         Path(folder, "chat_formatter.json").write_text(json.dumps(rules, indent=2))
 
     @classmethod
@@ -236,6 +308,11 @@ class ChatFormatter:
         tokenizer = load_tokenizer(fspath(folder), "the folder", trust_remote_code)
         formatter = cls(tokenizer, **{key: rules[key] for key in _SAVED_RULES & rules.keys()})
         formatter.stop_ids = rules.get("stop_ids", formatter.stop_ids)
+        formatter._data = formatter._data.model_copy(update={"system": rules.get("system")})
+        formatter._use_system(formatter._data.system)
+        formatter._defaults = rules.get("template_options", {})  # which the source has already
+        variables = {**formatter._template.variables, **formatter._escaped(formatter._defaults)}
+        formatter._use_template(replace(formatter._template, variables=variables))
         return formatter
 
 # %% ../../../nbs/data/chat/04_formatter.ipynb #d741c19d

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['QUESTION', 'ANSWER', 'CALL', 'RESULT', 'TOOLS', 'Template', 'writes', 'with_quirks', 'template_source',
-           'unfilled_names', 'taking_text', 'with_system', 'with_fixed_date']
+           'unfilled_names', 'taking_text', 'with_system', 'with_fixed_date', 'option_names', 'with_default_options']
 
 # %% ../../../nbs/data/chat/00_templates.ipynb #6f0a60ad
 import json
@@ -49,9 +49,12 @@ class Template:
     source: str
     variables: Mapping[str, Any]
     quirks: tuple[str, ...] = ()
+    system: str | None = None  # for chats that have none
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         "The text of `messages`, which `adapt` has prepared. With `prompt`, it ends where an answer would begin."
+        if self.system and messages and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
         given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompt}
         try:
             return str(_compiled(self.source).render(**self.variables, **given))
@@ -126,9 +129,14 @@ def with_quirks(template: Template) -> Template:
         quirks += ("inline reasoning",)
     return replace(template, quirks=quirks)
 
-# %% ../../../nbs/data/chat/00_templates.ipynb #2cfdb62a
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+# %% ../../../nbs/data/chat/00_templates.ipynb #06667061
+def _literal(value: Any) -> str:
+    "A JSON value as Jinja writes it."
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 # %% ../../../nbs/data/chat/00_templates.ipynb #ea3f16a1
 _PROGRAM = """\
@@ -197,6 +205,7 @@ def unfilled_names(data: DataSettings) -> dict[str, str]:
     with suppress(OSError, ValueError, TemplateError):
         tree = _compiled("").environment.parse(Path(data.template).expanduser().read_text("utf-8-sig"))
         given = {"messages", "tools", "documents", "add_generation_prompt", *_compiled("").globals}
+        given |= data.template_options.keys()
         given |= {node.name for node in tree.find_all(nodes.Name) if node.ctx != "load" or node.name.endswith("_token")}
         found |= dict.fromkeys(sorted(meta.find_undeclared_variables(tree) - given), "data.template")
     return found
@@ -239,3 +248,26 @@ def with_fixed_date(source: str) -> str:
     "`source`, with 26 July 2024 wherever it asks for today's date."
     today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(today, lambda found: _literal(datetime(2024, 7, 26).strftime(found[2])), source)
+
+# %% ../../../nbs/data/chat/00_templates.ipynb #2b87ce99
+def option_names(source: str) -> set[str]:
+    "The options that the template `source` takes."
+    program = _compiled(source)
+    tree = program.environment.parse(source)
+    given = {"messages", "tools", "documents", "add_generation_prompt", *program.globals}
+    tested = {
+        test.node.name
+        for test in tree.find_all(nodes.Test)
+        if isinstance(test.node, nodes.Name) and test.name in ("defined", "undefined")
+    }
+    names = (meta.find_undeclared_variables(tree) | tested) - given
+    return {name for name in names if not name.endswith("_token")}
+
+# %% ../../../nbs/data/chat/00_templates.ipynb #9c0a9c43
+def with_default_options(source: str, options: Mapping[str, Any]) -> str:
+    "`source`, with `options` wherever its caller doesn't give others."
+    lines = [
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+        for name, value in sorted(options.items())
+    ]
+    return "\n".join([*lines, "{{- '' }}"]) + source if lines else source

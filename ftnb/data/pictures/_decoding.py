@@ -45,7 +45,9 @@ def decoded(content: bytes, size: int) -> Image.Image:
             seen = as_seen(image)
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError):
+    except RowError:
+        raise
+    except Exception:  # each format's decoder fails in its own way
         raise RowError("a picture is broken", "Save it again as JPEG or PNG.") from None
     seen.thumbnail((size, size), Image.Resampling.LANCZOS)
     return seen

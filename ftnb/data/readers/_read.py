@@ -127,10 +127,11 @@ def _read_file(path: File, data: DataSettings, notify: Notify) -> Iterator[Recor
             reader = read_json if kind == "json" else read_csv
             yield from read_document(file) if kind == "text" else reader(file, path, data, notify)
 
-# %% ../../../nbs/data/readers/09_read.ipynb #8cf1fbd5
-def read_records(source: Source, notify: Notify, label: str = "") -> Iterator[Record]:
-    "The records of one file, with `label` before each one's place."
+# %% ../../../nbs/data/readers/09_read.ipynb #a186156d
+def read_records(source: Source, notify: Notify, label: str = "", every_row: bool = False) -> Iterator[Record]:
+    "The records of one file, with `label` before each one's place. `every_row` keeps those that aren't examples."
     records = _read_file(source.file(), source.settings, notify)
+    records = (record for record in records if every_row or record.is_example)
     for record in unfolded(records, source.settings) if source.settings.infer else records:
         record.place = label + record.place
         yield record

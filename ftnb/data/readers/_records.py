@@ -29,6 +29,7 @@ class Record:
     opens: bool = True
     closes: bool = True
     written: list[tuple[str, Any]] | None = None  # a table's cells, with those of unnamed and repeated columns
+    is_example: bool = True  # a table's blank row isn't, nor is one that repeats its header
 
 # %% ../../../nbs/data/readers/00_records.ipynb #3942f5cd
 class TypedCell(str):

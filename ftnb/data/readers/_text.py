@@ -35,24 +35,38 @@ def open_bytes(path: File) -> Iterator[IO[bytes]]:
 # %% ../../../nbs/data/readers/03_text.ipynb #df577505
 _UNICODE_OR_WESTERN = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
+# %% ../../../nbs/data/readers/03_text.ipynb #2d3ce79d
+def _is_mostly_utf8(sample: bytes) -> bool:
+    valid = sample.decode("utf-8", "ignore")
+    characters = len(valid) - len(valid.encode("ascii", "ignore"))  # of several bytes each
+    stray_bytes = len(sample) - len(valid.encode())
+    return 2 * characters >= stray_bytes
+
 # %% ../../../nbs/data/readers/03_text.ipynb #69e525b7
 def _encoding(path: File, infer: bool, notify: Notify) -> str:
     with open_bytes(path) as file:
         sample = file.read(2**23)
-    found = chardet.detect(
+    guess = chardet.detect(
         sample,
         max_bytes=len(sample) or 1,
         encoding_era=chardet.EncodingEra.ALL & ~chardet.EncodingEra.DOS & ~chardet.EncodingEra.MAINFRAME,
         include_encodings=None if infer else _UNICODE_OR_WESTERN,
         exclude_encodings=["utf-7"],
     )
-    if "spreadsheetml" in (kind := found["mime_type"] or ""):
+    kind = guess["mime_type"] or ""
+    if "spreadsheetml" in kind:
         raise InputError(f"{path} is an Excel workbook, whatever its name says. Rename it to end in .xlsx.")
-    if found["encoding"] is None and kind != "application/octet-stream":
+    if guess["encoding"] is None and kind != "application/octet-stream":
         raise InputError(f"{path} is not text: it is of type {kind}. Give it the right suffix, or save it as CSV.")
-    name = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
-    if "utf" not in name.lower() and (word := re.search(r"[^\0-\x7f]", text := sample.decode(name, "ignore"))):
-        shown = text[max(word.start() - 12, 0) : word.end() + 12]
+    name = guess["encoding"] or "utf-8"
+    if name.lower().startswith(("utf", "iso-2022", "iso2022", "hz")):  # none of which is guessed from its accents
+        return name
+    if guess["confidence"] < 0.005 or _is_mostly_utf8(sample):
+        return "utf-8"
+    text = sample.decode(name, "ignore")
+    accent = re.search(r"[^\0-\x7f]", text)
+    if accent:
+        shown = text[max(accent.start() - 12, 0) : accent.end() + 12]
         notify(f"{path.name} was read as {name}, giving {shown!r}. If that is wrong, set data.encoding.")
     return name
 

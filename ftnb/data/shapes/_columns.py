@@ -24,6 +24,7 @@ _USUAL = {
     "system": "system system_prompt system_message",
     "reasoning": "reasoning reasoning_content thinking",
     "history": "history",
+    "template_options": "chat_template_kwargs",
     "instances": "instances",
     "messages": "messages conversations conversation chat dialog dialogue turns",
     "tools": "tools functions",
@@ -129,6 +130,8 @@ def find_layout(names: Sequence[str], columns: Columns) -> ColumnLayout:
     insisted = {meaning for meaning, some in told.items() if some and meaning != "id"}
     for shape, (needs, reads) in _SHAPES.items():
         meanings = [*needs.split(), *reads.split(), "id"]
+        if "tools" in meanings:  # it is a chat
+            meanings.append("template_options")
         if found.keys() >= set(needs.split()) and insisted <= set(meanings):
             for meaning in meanings:
                 if len(found.get(meaning, [])) > 1 and meaning in Columns.model_fields and meaning != "id":

@@ -40,11 +40,12 @@ _WORDS = {
 }
 _HINTS = {word: hint for hint, words in _WORDS.items() for word in words.split()}
 _BY_MEANING = {"prompt": "question", "response": "answer", "id": "id"}
-_BY_MEANING |= dict.fromkeys(["system", "history", "tools", "reasoning"], "read by name")
+_BY_MEANING |= dict.fromkeys(["system", "history", "tools", "reasoning", "template_options"], "read by name")
 
 # %% ../../../nbs/data/shapes/05_profile.ipynb #95d482c3
 def hint_of(name: str) -> str:
     "What a column's name suggests. Its last telling word counts, as in `answer_type`."
+    name = re.sub(r"\.\d+$", "", name)  # the second column of one name
     if hint := _BY_MEANING.get(meaning_of(name)):
         return hint
     words = spelled(re.sub(r"(?<=[a-z])(?=[A-Z0-9])", " ", name.rpartition(".")[2])).split("_")

@@ -92,7 +92,13 @@ def other_file(trained: DataSettings, path: Any, **changes: Any) -> DataSettings
 
 # %% ../../../nbs/data/shapes/08_read_rows.ipynb #09d66636
 def _settled_entry(
-    sources: list[Source], data: DataSettings, key: str, purpose: Purpose, like: Sequence[Reading], notify: Notify
+    sources: list[Source],
+    data: DataSettings,
+    key: str,
+    purpose: Purpose,
+    like: Sequence[Reading],
+    notify: Notify,
+    everything: list[Source],
 ) -> Iterator[Reading]:
     def line(reading: Reading) -> str:
         return as_line(changes(data, with_reading(data, key, sources[0].entry, reading)))
@@ -106,7 +112,7 @@ def _settled_entry(
                     source, settings=source.settings.read_as(like_training(source, like, purpose.needs_answers))
                 )
             try:
-                known[names] = settled_reading(source, purpose, line, notify)
+                known[names] = settled_reading(source, purpose, line, notify, everything)
             except UnknownColumns as error:
                 if not first or RowReader(source.settings).layout_of(first):
                     raise
@@ -123,7 +129,7 @@ def settle(
     readings: list[Reading] = []
     for entry, some in groupby(sources, lambda source: source.entry):
         has_own = data.entries(key)[entry].says_anything()
-        readings += _settled_entry(list(some), data, key, purpose, () if has_own else like, notify)
+        readings += _settled_entry(list(some), data, key, purpose, () if has_own else like, notify, sources)
     return readings
 
 # %% ../../../nbs/data/shapes/08_read_rows.ipynb #e5db0603

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['VERDICTS', 'Row', 'Conversation', 'PromptOnly', 'Rated', 'Preference', 'Text', 'Tokens', 'BadRow', 'as_tokens',
-           'listed_pictures', 'messages_of', 'RowReader']
+           'require_question_last', 'listed_pictures', 'messages_of', 'RowReader']
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #62dc260a
 import json
@@ -45,6 +45,7 @@ class Row:
     notes: list[str] = field(default_factory=list, repr=False)
     entry: int = field(default=0, repr=False)  # its source's place in `data.path`
     finder: PictureFinder | None = field(default=None, repr=False)  # of its pictures
+    template_options: dict[str, Any] = field(default_factory=dict, repr=False)  # its own, for the chat template
 
     @property
     def name(self) -> str:
@@ -87,6 +88,7 @@ class Preference(Row):
     rejected: list[Message]
     tools: Tools = None
     is_whole: bool = field(default=False, repr=False)  # whether the answers' columns hold the prompt too
+    chosen_sequences: int = field(default=1, repr=False)  # more where a template rewrites earlier turns
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #02a8746e
 @dataclass
@@ -183,21 +185,58 @@ def _opening(cells: dict[str, Any], data: DataSettings) -> list[Any]:
     system = _turns(cells, "system", "system", data) if "system" in cells else []
     return system + turns
 
+# %% ../../../nbs/data/shapes/04_rows.ipynb #b737bbec
+def _part_of_chat(turns: list[Any], data: DataSettings) -> list[Message]:
+    # An unknown role counts as system only in a chat that has both speakers.
+    both = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
+    if data.unknown_roles == "system":
+        return as_turns(turns + both, data, [])[:-2]
+    return as_turns(turns, data, [])
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #2011cc3d
+def require_question_last(prompt: list[Message]) -> None:
+    "Refuses a prompt that ends with an answer."
+    if prompt and prompt[-1]["role"] == "assistant":
+        fix = "ftnb can't continue it. Move that text to the start of the answer, or into the question."
+        raise RowError("the prompt ends with a begun answer", fix)
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #7375c205
+def _repeats_prompt(prompt: list[Message], side: list[Message]) -> bool:
+    "Whether `side` is a whole chat. Neither has a system message."
+    if not any(turn["role"] == "user" for turn in side):
+        return False
+    if not prompt or prompt[-1]["role"] == side[0]["role"] == "user":
+        return True
+    if side[0]["role"] == "assistant" and prompt[0]["role"] == "user":  # a greeting, unless it answers the prompt
+        return side[1]["content"].strip() == prompt[0]["content"].strip()
+    return side[0]["content"].strip() == prompt[0]["content"].strip()
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #feabd0c8
+def _side(opening: list[Any], turns: list[Any], data: DataSettings, notes: list[str]) -> tuple[list[Message], bool]:
+    "The whole chat of one side of a pair, and whether `turns` held the prompt."
+    before = _part_of_chat(opening, data)
+    after = _part_of_chat(turns, data)
+    prompt = [turn for turn in before if turn["role"] != "system"]
+    side = [turn for turn in after if turn["role"] != "system"]
+    if not _repeats_prompt(prompt, side):
+        if side and side[0]["role"] == "assistant":
+            require_question_last(prompt)
+        return as_messages(opening + turns, data, notes), False
+    system = [turn for turn in before if turn["role"] == "system"] if len(side) == len(after) else []
+    return as_messages(system + turns, data, notes), True
+
 # %% ../../../nbs/data/shapes/04_rows.ipynb #bc99eaf3
 def _preference(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Preference:
-    opening, both = _opening(cells, data), []
-    for meaning in ("chosen", "rejected"):
-        turns = _turns(cells, meaning, "assistant", data)
-        is_whole = any(turn.get("role", turn.get("from")) in ("user", "human") for turn in turns)
-        both.append(as_messages(turns if is_whole else opening + turns, data, notes))
-    chosen, rejected = both
-    shared = next((at for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other), None)
+    opening = _opening(cells, data)
+    chosen, _ = _side(opening, _turns(cells, "chosen", "assistant", data), data, notes)
+    rejected, is_whole = _side(opening, _turns(cells, "rejected", "assistant", data), data, notes)
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    shared = next((index for index, (better, worse) in pairs if better != worse), None)
     if shared is None or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
         raise RowError("the chosen and the rejected answer are the same, or one is missing")
     nested = cells["prompt"].get("tools") if isinstance(cells.get("prompt"), dict) else None
-    return Preference(
-        chosen[:shared], chosen[shared:], rejected[shared:], as_tools(cells.get("tools") or nested), is_whole
-    )
+    tools = as_tools(cells.get("tools") or nested)
+    return Preference(chosen[:shared], chosen[shared:], rejected[shared:], tools, is_whole)
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #52f76118
 VERDICTS = dict.fromkeys(["true", "1", "1.0", "good", "yes", "desirable", "correct"], True)
@@ -211,6 +250,8 @@ def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
     earlier = as_turns(opening, data, []) if "messages" in cells and answer else []
     if [turn["role"] for turn in earlier if turn["role"] != "system"][-1:] == ["assistant"]:
         answer = []  # the column repeats the conversation's last answer
+    if answer and isinstance(cells.get("prompt"), list) and answer[0].get("role") == "assistant":
+        require_question_last(_part_of_chat(opening, data))
     messages, tools = as_messages(opening + answer, data, notes), as_tools(cells.get("tools"))
     said = [message for message in messages if message["role"] != "system"]
     if data.template == "alpaca" and "messages" not in cells and len(said) == 1:
@@ -289,6 +330,7 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
         if (pictures := listed_pictures(cells.get("images"))) and cells.get("prompt", "?") in (None, ""):
             cells["prompt"] = "<image>" * len(pictures)
         row = _preference(cells, data, notes) if shape == "preference pairs" else _chat(cells, data, notes)
+        row.template_options = _template_options(cells.get("template_options"))
         if pictures or any("images" in message for message in messages_of(row)):
             place_pictures(messages_of(row), pictures)
         elif data.columns.images not in (None, "none") and _asks_about_a_picture(row, data):
@@ -302,6 +344,27 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
 def _has_media(layout: ColumnLayout, cells: dict[str, Any]) -> bool:
     kinds = [name.lower().removesuffix("s") for name in layout.unused if cells[name]]
     return any(f"<{kind}>" in str(cells) for kind in kinds if kind in ("image", "audio", "video"))
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #b23132b8
+def _require_filled_in(layout: ColumnLayout, cells: dict[str, Any]) -> None:
+    for name in layout.unused:
+        objects = unpacked(cells[name])
+        keys = objects.keys() if isinstance(objects, dict) else {name}
+        if objects and keys & {"bbox", "ref"}:
+            said = str([cells[column] for column in layout.columns.values()])
+            placeholder = re.search("<(bbox|ref-object)>", said)
+            if placeholder and f"</{placeholder[1]}>" not in said:
+                fix = f"Write the values of {name!r} in the place of {placeholder[0]}, as the model should answer."
+                raise RowError("a placeholder that isn't filled in", fix)
+
+# %% ../../../nbs/data/shapes/04_rows.ipynb #eb8cf36d
+def _template_options(cell: Any) -> dict[str, Any]:
+    options = as_structure(cell, "chat_template_kwargs") or {}
+    if not isinstance(options, dict):
+        raise RowError("chat_template_kwargs is not an object", 'Write it as in {"enable_thinking": false}.')
+    return {
+        str(name): value for name, value in json.loads(json.dumps(options, default=str)).items() if value is not None
+    }
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #94cd6cae
 class RowReader:
@@ -355,6 +418,7 @@ class RowReader:
                     layout = ColumnLayout(layout.shape, layout.columns | {"images": name}, unused)
         if layout.unused and self._data.columns.images != "none" and _has_media(layout, own):
             raise RowError("content that is not text", "It refers to a picture or a sound that isn't used.")
+        _require_filled_in(layout, own)
         cells = {meaning: own[name] for meaning, name in layout.columns.items()}
         if broken := next(
             (cell for meaning, cell in cells.items() if type(cell) is CellError and meaning != "id"), None

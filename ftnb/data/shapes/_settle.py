@@ -25,6 +25,7 @@ from ._columns import ColumnLayout, spelled, unsure
 from ._fields import cell_text, lookup
 from ._guesses import Guess, guess_task, guess_with_pictures, other_readings
 from ._messages import PICTURE
+from ._misreadings import require_filled, require_untagged, why_no_answer
 from ._profile import Column, profile
 from ._rows import VERDICTS, BadRow, Preference, Rated, Row, RowReader, Text
 from ._templated import untemplated
@@ -214,6 +215,27 @@ def _is_as_named(reading: Reading, layout: ColumnLayout | None, columns: list[Co
     is_json = any(column.kind == "structure" and column.name in named.values() for column in columns)
     return layout is not None and not is_json and named.items() <= layout.columns.items()
 
+# %% ../../../nbs/data/shapes/07_settle.ipynb #fcabab83
+def _checked_guess(
+    guess: Guess, columns: list[Column], records: Sequence[Record], source: Source, everything: Sequence[Source]
+) -> Guess:
+    told = source.settings.reading
+    if "prompt" not in told.names() and "images" not in told.names():
+        require_filled("prompt", _tables(records), columns)
+    if "response" in told.names():
+        return guess
+    require_filled("response", _tables(records), columns)
+    by_name = {column.name: column for column in columns}
+    answer = by_name.get(guess.readings[0].columns.response or "")
+    doubt = why_no_answer(answer, columns, everything) if answer else ""
+    if not doubt:
+        return guess
+    rest = [column for column in columns if column is not answer and len(set(column.cells)) > 1]
+    readings = guess_task(rest, told).readings if rest and "images" not in told.names() else []
+    if not readings:
+        raise unsure(doubt, _column_names(_tables(records)), "Name the answer's column in data.columns.response.")
+    return Guess(readings, doubt)
+
 # %% ../../../nbs/data/shapes/07_settle.ipynb #380a3040
 def _chosen(
     source: Source,
@@ -231,7 +253,9 @@ def _chosen(
 
     data, tried = source.settings, working(guess.readings)
     if 0 in tried and data.infer and not guess.doubt:
-        notify(f"Going by its values, {source.file().name} is read as: {line(tried[0][0])}")
+        settings = line(tried[0][0])
+        if settings:
+            notify(f"Going by its values, {source.file().name} is read as: {settings}")
         return tried[0][0]
     others = [*working(other_readings(columns, data.reading, guess.readings)).values()]
     layout = RowReader(data).layout_of(records[0])
@@ -281,11 +305,15 @@ def with_own_pictures(source: Source, reading: Reading) -> Reading:
         return reading.with_columns(images=name)
     return reading
 
-# %% ../../../nbs/data/shapes/07_settle.ipynb #81404596
-def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], str], notify: Notify) -> Reading:
-    "How to read `source`. `line` gives the settings that would ask for a reading."
+# %% ../../../nbs/data/shapes/07_settle.ipynb #964c7212
+def settled_reading(
+    source: Source, purpose: Purpose, line: Callable[[Reading], str], notify: Notify, everything: Sequence[Source] = ()
+) -> Reading:
+    "How to read `source`, one file of `everything`. `line` gives the settings that would ask for a reading."
     data, records = source.settings, first_records(source)
     require_columns(data.reading, records)
+    if data.infer and not purpose.is_pretraining and not data.reading.names():
+        require_untagged(source.file().name, _tables(records))
     if not records or not records[0].closes:
         return data.reading
     if (
@@ -295,7 +323,7 @@ def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], 
         and (name := _pictures(data, records, line, purpose))
     ):
         source = replace(source, settings=data.read_as(data.reading.with_columns(images=name)))
-        return settled_reading(source, purpose, line, notify)
+        return settled_reading(source, purpose, line, notify, everything)
     if data.prompt and not data.reading.names()["prompt"] and "images" not in data.reading.names():
         raise unsure(
             "data.prompt names no column, so every row would ask the same.",
@@ -314,6 +342,8 @@ def settled_reading(source: Source, purpose: Purpose, line: Callable[[Reading], 
     if guess := _guess(columns, layout, data, purpose):
         first = guess.readings[0] if guess.readings else None
         is_as_named = first and first.prompt == data.prompt and _is_as_named(first, layout, columns)
+        if first and not first.columns.messages and not is_as_named and purpose.needs_answers:
+            guess = _checked_guess(guess, columns, records, source, everything or [source])
         if not is_as_named or (guess.doubt and purpose.needs_answers):
             reading = _chosen(source, guess, columns, records, purpose, line, notify)
         if guess.fuller_prompt and not guess.doubt:
