@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ftnb
+from ftnb.generation._answers import Completion
 from ftnb.models._tiny import save_tiny, tiny_tokenizer
 from ftnb.training._policy import ModelPolicy
 
@@ -26,7 +27,8 @@ def test_rewards_see_all_but_the_stop_token(form, marker, parser, monkeypatch):
 
     def sample(self, prompts, sampling, seed):
         ends = cycle(["<|im_end|>", "<|eos|>"])
-        return [[tokenizer.encode(ANSWER + next(ends)) for _ in range(sampling.answers)] for _ in prompts]
+        rows = [[tokenizer.encode(ANSWER + next(ends)) for _ in range(sampling.answers)] for _ in prompts]
+        return [[Completion(ids, "stop", [0.0] * len(ids)) for ids in answers] for answers in rows]
 
     def spy(completions):
         seen.extend(completions)

@@ -63,7 +63,7 @@ class Decoder:
         model: LogProbModel,
         slots: int,
         room: int,
-        before_pass: Callable[[], None] = lambda: None,
+        before_pass: Callable[[], object] = lambda: None,
         on_failure: Notify | None = None,
     ) -> None:
         self.model = model

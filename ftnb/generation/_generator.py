@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from .._errors import InputError
 from ._answers import Answer, Completion, Job
 from ._labels import LabelTree, Walk, walk_one_round
-from ._lanes import Lane, Options
+from ._lanes import MOST_SLOTS, Lane, Options, room_for
 from ._stock import write_one_batch
 from ..models.families._family import positions, rope_regime
 from ..scoring._log_probs import LogProbModel
@@ -48,7 +48,7 @@ def _next_turn(answers: Sequence[Answer]) -> tuple[list[Answer], int]:
     needs = [answer.length + min(answer.remaining, max(512, len(answer.ids))) for answer in answers]
     most = max(4 * min(needs), 2048)
     turn = [answer for answer, need in zip(answers, needs, strict=True) if need <= most]
-    return turn, math.ceil(max(need for need in needs if need <= most) / 128) * 128
+    return turn, room_for(max(need for need in needs if need <= most))
 
 # %% ../../nbs/generation/07_generator.ipynb #ce653727
 def _on_its_device(model: LogProbModel, rounds: Iterator[None]) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Generator:
         self._options = options
         self._lanes = [Lane(model, options) for model in models]
         self._regime = rope_regime(self.model.model.config)
-        self._slots = 128 if self.model.device.type == "cuda" else 32  # on each device
+        self._slots = MOST_SLOTS.get(self.model.device.type, 1)  # on each device
         self._tokens = options.tokens
 
     @torch.no_grad()

@@ -57,8 +57,12 @@ class Walk:
     def is_done(self) -> bool:
         if not (self._frontier and self._labels):
             return not self._frontier
-        left = np.logaddexp.reduce(list(self._frontier.values()))
-        return not left > max(self._labels.values()) + math.log(_NEGLIGIBLE)  # so a NaN ends it too
+        best = max(self._labels.values())
+        if max(self._frontier.values()) > best:
+            return False
+        known = sum(math.exp(log_prob - best) for log_prob in self._labels.values())
+        left = sum(math.exp(log_prob - best) for log_prob in self._frontier.values())
+        return not 1 / known - 1 / (known + left) > _NEGLIGIBLE  # so a NaN ends it too
 
     def next_nodes(self) -> list[Node]:
         "The most promising, each after its parent. A node that isn't reached yet is taken for an average child."

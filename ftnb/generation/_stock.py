@@ -60,7 +60,7 @@ def _next_batch(model: LogProbModel, answers: Sequence[Answer], slots: int, toke
 
 # %% ../../nbs/generation/04_stock.ipynb #fcbdf1fc
 def write_one_batch(
-    model: LogProbModel, answers: Sequence[Answer], job: Job, slots: int, tokens: int, before_pass: Callable[[], None]
+    model: LogProbModel, answers: Sequence[Answer], job: Job, slots: int, tokens: int, before_pass: Callable[[], object]
 ) -> None:
     "Writes some of `answers`: at most `slots`, whose prompts come to about `tokens`."
     batch = _next_batch(model, answers, slots, tokens)

@@ -22,11 +22,13 @@ from ..data._encode import Encoding
 from ..data._groups import Group, Groups
 from ..data.readers._records import RowError
 from ..data.shapes._rows import Conversation, PromptOnly, Row
-from ..inference._sample import Sampling
+from ..generation._answers import Completion
+from ..kernels._tree import sent_to
 from ftnb.objectives._objective import (
     Objective,
     Policy,
     PreparedBatch,
+    Sampling,
     SequenceScores,
     StepState,
     Workload,
@@ -41,6 +43,22 @@ def _advantages(rewards: NDArray[Any]) -> list[float]:
     if len(set(scored)) < 2:
         return [0.0] * len(rewards)
     return list(np.nan_to_num((rewards - scored.mean()) / (scored.std(ddof=1) + 1e-4)).tolist())
+
+# %% ../../nbs/objectives/05_grpo.ipynb #738b786e
+def _with_advantage(group: Group) -> list[tuple[int, Completion]]:
+    return [
+        (index, answer) for index, answer in enumerate(group.fields["sampled"]) if group.fields["advantages"][index]
+    ]
+
+# %% ../../nbs/objectives/05_grpo.ipynb #da76bf54
+def _sampling_gap(group: Group, scores: Sequence[SequenceScores]) -> Tensor:
+    "This group's share of it."
+    total = scores[0].log_probs.new_zeros(())
+    for index, answer in _with_advantage(group):
+        trained = scores[index].log_probs.detach()
+        total += (trained - sent_to(torch.tensor(answer.log_probs), trained.device)).abs().sum()
+    gap: Tensor = total / max(group.fields["trained_tokens"], 1)
+    return gap
 
 # %% ../../nbs/objectives/05_grpo.ipynb #543ec4e6
 def _means(**columns: NDArray[Any]) -> dict[str, float]:
@@ -125,7 +143,8 @@ class GRPO(Objective):
         sampling = Sampling(
             1 if state.evaluating else settings.generations, settings.max_new_tokens, stop_ids, self.temperature
         )
-        answers = policy.sample(groups, sampling, [state.seed, 0 if state.evaluating else state.done + 1])
+        sampled = policy.sample(groups, sampling, [state.seed, 0 if state.evaluating else state.done + 1])
+        answers = [[completion.ids for completion in completions] for completions in sampled]
         flat = [answer for own in answers for answer in own]
         each = np.array(policy.once(lambda: self._scores(groups, answers, state)), float)  # None becomes NaN
         rewards = np.where(np.isnan(each).all(0), np.nan, np.array(self.rewards.weights) @ np.nan_to_num(each))
@@ -144,10 +163,15 @@ class GRPO(Objective):
             metrics["reward_std"] = float(np.nanstd(rewards, ddof=1))
         by_prompt = rewards.reshape(len(groups), -1)
         references = policy.log_probs(grown, True, self.temperature) if settings.beta else [[]] * len(grown)
-        grown = [
-            replace(group, fields={"advantages": _advantages(own), "reference": reference, "share": 1 / lengths.sum()})
-            for group, own, reference in zip(grown, by_prompt, references, strict=True)
-        ]
+        for index, group in enumerate(grown):
+            fields = {
+                "advantages": _advantages(by_prompt[index]),
+                "reference": references[index],
+                "sampled": sampled[index],
+            }
+            grown[index] = replace(group, fields=fields | {"share": 1 / lengths.sum()})
+        trained_tokens = sum(len(answer.ids) for group in grown for _, answer in _with_advantage(group))
+        grown = [replace(group, fields={**group.fields, "trained_tokens": trained_tokens}) for group in grown]
         tied = [not any(group.fields["advantages"]) for group in grown]
         notices = self._notices(tied, cut.reshape(len(groups), -1).all(1).tolist(), each)
         shown = tied.index(False) if False in tied else 0
@@ -162,11 +186,12 @@ class GRPO(Objective):
         advantages = np.repeat(fields["advantages"], [len(each.log_probs) for each in scores])
         ratio = (log_probs - log_probs.detach()).exp()  # 1, with the gradient of the log-probability
         loss = -(ratio * log_probs.new_tensor(advantages)).sum() * fields["share"]
+        metrics = {"loss": loss, "sampling_gap": _sampling_gap(group, scores)}
         if not self.settings.beta:
-            return {"loss": loss}
+            return metrics
         gap = log_probs.new_tensor(np.concatenate(fields["reference"])) - log_probs
         kl = ((gap.exp() - gap - 1) * ratio).sum() * fields["share"]
-        return {"loss": loss + self.settings.beta * kl, "kl": kl}
+        return metrics | {"loss": loss + self.settings.beta * kl, "kl": kl}
 
     def _scores(
         self, groups: Sequence[Group], answers: list[list[list[int]]], state: StepState

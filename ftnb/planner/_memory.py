@@ -13,15 +13,18 @@ from functools import cache
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear4bit
 from torch import Tensor, nn
 
 from ..config._learning import TrainSettings
+from ..generation._lanes import CACHE_SHARE, MOST_SLOTS, WEIGHTS_SHARE, room_for
 from ..hardware._machine import GIB, Hardware
+from ..kernels._held_weights import dense_bytes
 from ..models._spec import ModelSpec
 from ._fake_model import FakeModel, tensors_of
 from ._trace import Tracer
 from ._worst_case import WorstCaseBatch
-from ..scoring._memory_settings import CACHED_PER_TRAINED, MemorySettings
+from ..scoring._memory_settings import MemorySettings
 from ..scoring._padding import padded_tokens
 from ..training._optimizer import make_optimizer
 from ..training._setup import Setup
@@ -105,8 +108,10 @@ def _sharded(parts: dict[str, int], fake: FakeModel, devices: int, offload: bool
     shares["gradients"] += root + sum(4 * weight.numel() for weight in layer if weight.requires_grad)
     return parts | shares
 
-# %% ../../nbs/planner/04_memory.ipynb #8f41d508
-def _cache_bytes(spec: ModelSpec, layers: int, worst: WorstCaseBatch, memory: MemorySettings) -> int:
+# %% ../../nbs/planner/04_memory.ipynb #bb65fca8
+def _token_bytes(spec: ModelSpec, layers: int) -> int:
+    "Of one token's keys and values. A recurrent layer's state is counted as if it were those."
+
     def width_in(layer: Any) -> int:
         heads = getattr(layer, "num_attention_heads", 1)
         shared = getattr(layer, "num_key_value_heads", None) or heads
@@ -114,8 +119,19 @@ def _cache_bytes(spec: ModelSpec, layers: int, worst: WorstCaseBatch, memory: Me
 
     text = spec.architecture.get_text_config()
     width = max(map(width_in, getattr(text, "per_layer_config", None) or [text]))  # Gemma 4's layers differ
-    tokens = min(sum(worst.step), max(CACHED_PER_TRAINED * memory.micro_tokens, worst.longest))
-    return int(tokens * width * (layers + 2) * 2 * (4 if spec.scaled else spec.dtype.itemsize))
+    return int(width * layers * 2 * (4 if spec.scaled else spec.dtype.itemsize))
+
+# %% ../../nbs/planner/04_memory.ipynb #5f162fbc
+def _sampling_bytes(setup: Setup, fake: FakeModel, worst: WorstCaseBatch, hardware: Hardware, free: int) -> int:
+    "What a generator takes of so many `free` bytes: a slot for each answer if it can, and at least one."
+    packed = [] if setup.sharded else [layer for layer in fake.model.modules() if isinstance(layer, Linear4bit)]
+    unpacked = dense_bytes(packed, setup.model.dtype)
+    if unpacked > WEIGHTS_SHARE * free:
+        unpacked = 0
+    device = "cuda" if hardware.gpus else "cpu"
+    slot = _token_bytes(setup.model, len(fake.layers)) * room_for(worst.longest)
+    fitting = int(CACHE_SHARE[device] * (free - unpacked) // slot)
+    return unpacked + slot * max(min(len(worst.step), MOST_SLOTS[device], fitting), 1)
 
 # %% ../../nbs/planner/04_memory.ipynb #fa21153b
 def with_pictures(activations: int, spec: ModelSpec, tokens: int) -> int:
@@ -193,9 +209,6 @@ class Estimator:
         copies = trained // 2 if tracer.kernels.has("adapter_copies") else 0
         step: Mapping[str, int]
         step, offloaded = tracer.peak(worst, fit, setup.sharded) if fit else ({"gradients": trained}, 0)
-        if fit and worst.sampled:
-            sampling = {"activations": _cache_bytes(setup.model, len(tracer.fake.layers), worst, fit)}
-            step = max(step, sampling, key=lambda sizes: sum(sizes.values()))
         parts = {
             "weights": self.weights(setup, hardware) + _reference_bytes(setup, hardware, trained),
             "adapters": trained + copies if setup.model.lora else 0,
@@ -208,6 +221,12 @@ class Estimator:
         }
         if setup.sharded:
             parts = _sharded(parts, tracer.fake, setup.devices, setup.cpu_offload and bool(hardware.gpus))
+        if fit and worst.sampled:
+            held = parts["weights"] + parts["adapters"] + parts["optimiser"]
+            free = capacity(hardware, setup.devices) - held - int(_CONTEXT)
+            sampling = _sampling_bytes(setup, tracer.fake, worst, hardware, free)
+            if held + sampling > sum(parts.values()):
+                parts |= {"gradients": 0, "activations": sampling, "loss": 0}
         if not hardware.gpus:  # the host is the device
             parts["activations"] += offloaded
             return Memory(parts, capacity(hardware, setup.devices), setup.devices)

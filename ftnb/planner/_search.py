@@ -21,6 +21,7 @@ from ..models.families._known import decoder_layers
 from ._memory import Estimator, Memory
 from ._speed import graph_tokens, step_seconds
 from ._worst_case import WorstCaseBatch
+from ..scoring._kernels import compiles
 from ..scoring._memory_settings import TILE_TOKENS, MemorySettings
 from ..training._setup import Setup
 
@@ -36,13 +37,6 @@ class PlanRequest:
     fit: FitSettings = field(default_factory=FitSettings)
     needs_reference: bool = False
 
-# %% ../../nbs/planner/05_search.ipynb #c1bff14b
-def _compiles(request: PlanRequest, hardware: Hardware) -> bool:
-    if request.fit.compile != "auto":
-        return request.fit.compile
-    width = getattr(request.model.architecture.get_text_config(), "hidden_size", 0)
-    return bool(hardware.gpus) and width >= 512 and all(gpu.capability >= (7, 0) for gpu in hardware.gpus)
-
 # %% ../../nbs/planner/05_search.ipynb #9c7a7708
 def candidates(request: PlanRequest, hardware: Hardware) -> list[Setup]:
     "The ways of resolving the quantisation, precision, devices and strategy, the best first."
@@ -55,7 +49,10 @@ def candidates(request: PlanRequest, hardware: Hardware) -> list[Setup]:
     setups = []
     for each in quants:
         copied = Setup(replace(spec, quant=each, precision=precision), request.optimizer, fit.tuned, devices)
-        copied = replace(copied, needs_reference=request.needs_reference, compile=_compiles(request, hardware))
+        copied = replace(
+            copied, needs_reference=request.needs_reference, samples_with_graphs=request.fit.graphs is not False
+        )
+        copied = replace(copied, compile=compiles(request.fit.compile, spec.architecture, hardware))
         if not fit.cpu_offload and (devices == 1 or fit.strategy != "fsdp"):
             setups.append(copied)
         if (fit.cpu_offload or (devices > 1 and fit.strategy != "ddp")) and each != "8bit":

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['ShardOutOfMemory', 'ModelPolicy']
 
-# %% ../../nbs/training/02_policy.ipynb #ffac58f3
-import math
+# %% ../../nbs/training/02_policy.ipynb #c394f775
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,16 +23,17 @@ from ..data._groups import Example, Group, trie_size
 from ..distributed._context import SINGLE_PROCESS, DistributedContext
 from ..distributed._ddp import deal
 from ..distributed._failure import FatalRankError
+from ..generation._answers import Completion
+from ..generation._generator import Generator
+from ..generation._lanes import Options, free_bytes_on
 from ..hardware._machine import GIB, spare_ram
-from ..inference._sample import Sampling, sample_answers
 from ..kernels._compile import COMPILE_FAILURES
 from ..kernels._tree import sent_to
-from ..objectives._objective import Objective, SequenceScores
+from ..objectives._objective import Objective, Sampling, SequenceScores
 from ..scoring._graphs import Graphs
 from ..scoring._inputs import MicroBatch, trained_tokens
 from ..scoring._log_probs import LogProbModel, Scores
 from ftnb.scoring._memory_settings import (
-    CACHED_PER_TRAINED,
     TILE_TOKENS,
     MemorySettings,
     Savings,
@@ -96,6 +96,10 @@ def _on_host(found: _Found, groups: Sequence[Group], device: torch.device) -> li
 def _content(sequences: Sequence[Example]) -> tuple[bytes, ...]:
     return tuple(np.stack([one.ids, one.labels]).astype(np.int64).tobytes() for one in sequences)
 
+# %% ../../nbs/training/02_policy.ipynb #e299c241
+def _is_roomy(device: torch.device) -> bool:
+    return device.type == "cuda" and free_bytes_on(device) > max(24 * GIB, torch.cuda.mem_get_info(device)[1] / 2)
+
 # %% ../../nbs/training/02_policy.ipynb #ea6ec22b
 def _lengths(groups: Sequence[Group]) -> list[int]:
     return [len(one.ids) for group in groups for one in group.sequences]
@@ -120,9 +124,10 @@ class ModelPolicy:
         notify: Notify,
         context: DistributedContext = SINGLE_PROCESS,
         reference: dict[str, Tensor] | None = None,
+        generator: Generator | None = None,
     ) -> None:
         self.model, self.context, self._notify = model, context, notify
-        self.memory = dict.fromkeys(("training", "scoring", "sampling"), memory)
+        self.memory = dict.fromkeys(("training", "scoring"), memory)
         if memory.offload_embeddings:
             model.offload_embeddings()
         self.sharded = isinstance(model, FSDPModule)
@@ -130,6 +135,8 @@ class ModelPolicy:
         self.replayed = False  # whether all of this rank's last `accumulate` came from graphs
         self._reference = Reference(self.trained, reference or {}, on_host=self.sharded)
         self._graphs = Graphs(model, lambda reason: left_out("graphs", reason, notify))
+        self._generator = generator or Generator([model], Options(is_frozen=False, notify=notify))
+        self._keeps_generator = True
         self._laid_out: dict[tuple[bytes, ...], MicroBatch] = {}
         self._is_compiled = model.kernels.has("compiled")
         self._computed = 0
@@ -195,30 +202,25 @@ class ModelPolicy:
         with self._reference.swapped_in() if reference else nullcontext():
             return self._dealt("scoring", groups, listed)
 
-    def sample(self, prompts: Sequence[Group], sampling: Sampling, seed: Sequence[int]) -> list[list[list[int]]]:
-        def decode(**inputs: Any) -> Any:
-            self._announce()
-            return self.model.decode(**inputs)
-
-        def attempt(own: Sequence[Group], memory: MemorySettings) -> list[list[list[int]]]:
-            rows = [(group.fields["ids"], draws) for group in own for draws in group.fields["uniforms"]]
-            size, answers = max(memory.micro_tokens // max(sizes(own), default=1), 1), list[list[int]]()
+    def sample(self, prompts: Sequence[Group], sampling: Sampling, seed: Sequence[int]) -> list[list[Completion]]:
+        def attempt(groups: Sequence[Group], memory: MemorySettings) -> list[list[Completion]]:
+            rows = [group.sequences[0].ids for group in groups for _ in range(sampling.answers)]
+            numbers = np.array([row for group in groups for row in group.fields["uniforms"]])
             self._set_training(False)
-            filler = partial(self.model.decode, input_ids=torch.ones(1, 1, dtype=torch.long, device=self.model.device))
-            with torch.no_grad(), self.model.generating(), self._lockstep(filler):
-                for start in range(0, len(rows), size):
-                    ids, uniforms = zip(*rows[start : start + size], strict=True)
-                    answers += sample_answers(self.model, decode, ids, np.stack(uniforms), sampling)
-            return [answers[at : at + sampling.answers] for at in range(0, len(answers), sampling.answers)]
-
-        def sizes(own: Sequence[Group]) -> list[int]:
-            totals = (len(group.fields["ids"]) + sampling.max_new_tokens for group in own)
-            return [math.ceil(total / CACHED_PER_TRAINED) for total in totals for _ in range(sampling.answers)]
+            with torch.no_grad(), self._lockstep(self._idle_pass):
+                completions = self._generator.generate(
+                    rows, sampling.stop_ids, sampling.max_new_tokens, temperature=sampling.temperature, uniforms=numbers
+                )
+            return [completions[start : start + sampling.answers] for start in range(0, len(rows), sampling.answers)]
 
         uniforms = np.random.RandomState(seed).random((len(prompts), sampling.answers, sampling.max_new_tokens))
-        pairs = zip(prompts, uniforms, strict=True)
-        groups = [replace(group, fields={"ids": group.sequences[0].ids, "uniforms": own}) for group, own in pairs]
-        return self._dealt("sampling", groups, attempt, sizes)
+        seeded = [replace(group, fields={"uniforms": rows}) for group, rows in zip(prompts, uniforms, strict=True)]
+        self.make_room()
+        try:
+            return self._dealt("scoring", seeded, attempt)
+        finally:
+            if not (self._keeps_generator and _is_roomy(self.model.device)):
+                self._generator.release()
 
     def once(self, work: Callable[[], _T]) -> _T:
         return self.context.on_main(work)
@@ -348,12 +350,11 @@ class ModelPolicy:
         work: str,
         groups: Sequence[Group],
         attempt: Callable[[Sequence[Group], MemorySettings], list[_T]],
-        sizes: Callable[[Sequence[Group]], list[int]] = _lengths,
     ) -> list[_T]:
         "What `attempt` gives for each of `groups`, on whichever rank it is dealt to."
         places = self._deal(groups)
         own = [groups[at] for at in places[self.context.rank]]
-        return self._gathered(places, self._retrying(work, own, attempt, sizes))
+        return self._gathered(places, self._retrying(work, own, attempt))
 
     def _deal(self, groups: Sequence[Group]) -> list[list[int]]:
         ranks = self.context.size
@@ -368,7 +369,6 @@ class ModelPolicy:
         work: str,
         own: Sequence[Group],
         attempt: Callable[[Sequence[Group], MemorySettings], _T],
-        sizes: Callable[[Sequence[Group]], list[int]] = _lengths,
     ) -> _T:
         "What `attempt` gives at the roomiest settings that fit. If none does on some rank, every rank raises."
         results: list[_T] = []
@@ -376,11 +376,14 @@ class ModelPolicy:
         while not results and refusal is None:
             try:
                 results.append(attempt(own, self.memory[work]))
+            except InputError as error:  # the generator's, which has tried all that it can
+                refusal = str(error)
+                break
             except Exception as error:
                 if not (is_out_of_memory(error) and own):
                     raise
             if not results:  # only here, outside the handler, has the traceback let go of the activations
-                refusal = self._tighten(work, own, sizes(own))
+                refusal = self._tighten(work, own, _lengths(own))
         if self._is_compiled and COMPILE_FAILURES:
             self._is_compiled = False
             left_out("compiled", COMPILE_FAILURES[0], self._notify)
@@ -392,6 +395,12 @@ class ModelPolicy:
         "Takes the next settings to try, or says why there are none."
         failed, training = self.memory[work], work == "training"
         self._laid_out = {}
+        if self._generator.nbytes and not self.sharded:
+            self._keeps_generator = False
+            self._generator.release()
+            self.zero_grad()
+            free_memory()
+            return None
         if self._graphs.release() or failed.graph_tokens:
             self.memory = {name: replace(memory, graph_tokens=0) for name, memory in self.memory.items()}
             self.zero_grad()

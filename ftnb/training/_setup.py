@@ -9,6 +9,7 @@ __all__ = ['Setup', 'WeightSource', 'load_policy']
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,8 @@ from ..data.pictures._pictures import Pictures
 from ..distributed._context import SINGLE_PROCESS, DistributedContext
 from ..distributed._fsdp import first_layers, shard
 from ..distributed._own_rows import OwnRows
+from ..generation._generator import Generator
+from ..generation._lanes import Options
 from ..hardware._machine import Hardware
 from ..models._adapters import adapter_tokens, load_adapter
 from ..models._load import Model, load_model
@@ -46,6 +49,7 @@ class Setup:
     cpu_offload: bool = False
     needs_reference: bool = False
     compile: bool = False
+    samples_with_graphs: bool = True
     is_long: bool = False  # the run is long enough to repay minutes of compiling
 
     @property
@@ -132,7 +136,14 @@ def load_policy(
         fit = memory if kernels.has("graphs") else replace(memory, graph_tokens=0)
         if sharded:
             shard(tuned, own, setup.cpu_offload, not setup.model.lora, context, device)
-        policy = ModelPolicy(tuned, fit, notify, context, reference)
+        options = Options(
+            is_frozen=False, graphs=setup.samples_with_graphs and not fit.offload_embeddings, notify=notify
+        )
+        if sharded:  # the other ranks must hear of each pass, and join it
+            options = replace(
+                options, is_sharded=True, tokens=fit.micro_tokens, before_pass=partial(context.gather, True)
+            )
+        policy = ModelPolicy(tuned, fit, notify, context, reference, Generator([tuned], options))
         free_memory()  # the gaps that loading left
         return model, policy
 

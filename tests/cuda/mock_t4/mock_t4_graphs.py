@@ -43,17 +43,20 @@ class Graph:
 
     def will_write(self, tensor):
         """A real capture computes nothing, so sums such as gradients are put back at its end."""
-        if tensor.is_floating_point():
-            self._before.append((tensor, tensor.clone()))
+        self._before.append((tensor, tensor.clone()))
 
     def capture_end(self):
         capturing.clear()
         torch._C._cuda_endAllocateToPool(self._device, self._pool)
         self._drawn = self._generator.get_offset()
         self._generator.set_offset(self._offset)
+        pool = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == tuple(self._pool)]
         with _disable_current_modes():
-            while self._before:
-                torch.Tensor.copy_(*self._before.pop())
+            for tensor, values in reversed(self._before):
+                is_in_pool = any(0 <= tensor.data_ptr() - part["address"] < part["total_size"] for part in pool)
+                if tensor.is_floating_point() or not is_in_pool:  # the next capture may index with the pool's integers
+                    tensor.copy_(values)
+        self._before.clear()
 
     def replay(self):
         start = self._generator.get_offset()
