@@ -55,11 +55,13 @@ demo: $(READY)
 # A GPU gets the race of full-size models. Without one, a small model races on the CPU.
 bench: $(READY)
 	$(if $(and $(HAS_GPU),$(if $(FILES),,yes)),$(MAKE) race,$(BIN)/python benchmarks/speed.py $(FILES))
+	$(if $(or $(HAS_GPU),$(FILES)),,$(BIN)/python benchmarks/generation.py)
 	$(if $(FILES),,$(BIN)/python benchmarks/trees.py)
 	$(if $(FILES),,$(BIN)/python benchmarks/pictures.py)
 
 race: .venv-cuda/.installed .venv-unsloth/.installed
 	$(CUDA)/python benchmarks/race.py --unsloth $(CURDIR)/.venv-unsloth/bin/python $(HEATS)
+	$(if $(HEATS),,$(CUDA)/python benchmarks/generation.py --unsloth $(CURDIR)/.venv-unsloth/bin/python)
 
 counts: .venv-cuda/.installed
 	MOCK_T4_DRY=1 $(ON_A_CARD) benchmarks/counts.py $(CASES)

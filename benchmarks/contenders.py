@@ -92,8 +92,7 @@ def _ftnb(contender: Contender, course: Course, after_step: Callable, place: str
     )
 
 
-def peer_model(course: Course):
-    from peft import LoraConfig, get_peft_model
+def peer_base(course: Course):
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     options = {"dtype": DTYPES[course.precision], "device_map": "cuda:0" if torch.cuda.is_available() else "cpu"}
@@ -105,7 +104,13 @@ def peer_model(course: Course):
             bnb_4bit_compute_dtype=options["dtype"],
         )
     torch.manual_seed(SEED)
-    model = AutoModelForCausalLM.from_pretrained(course.model, use_kernels=False, **options)
+    return AutoModelForCausalLM.from_pretrained(course.model, use_kernels=False, **options)
+
+
+def peer_model(course: Course):
+    from peft import LoraConfig, get_peft_model
+
+    model = peer_base(course)
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"))
 
 

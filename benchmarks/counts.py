@@ -6,7 +6,8 @@ Each model is trained by QLoRA in fp16, within a T4's memory, on one step of 8 r
 step's kernels and bytes are counted, as they are captured. Then the third's operator calls from Python are. A compiled
 function is one kernel, and so is an operator on a list of tensors. Bytes are those read and written outside products
 and attention. The weights are zeros, so a mixture sends every token to the same experts: race.py --profile counts more.
-WORK is one of race.py's, or `picture` for one picture through the model's tower.
+WORK is one of race.py's, or `picture` for one picture through the model's tower. Long rows are counted without graphs,
+since a step of several micro-batches replays some before any count could see them.
 """
 
 import argparse
@@ -134,6 +135,8 @@ def report(case: str, fit: dict, tokenizer: str) -> None:
             shape = Path(folder, "shape")
             shape_of(name).save_pretrained(shape)
         model = save_weightless(shape, f"{folder}/model")
+        if work == "long":
+            fit = fit | {"graphs": False}
         captured, steady, start = count(model, rows_for(work or "gsm8k", 8, tokenizer), fit)
     print(
         f"{case}: {steady.calls:,} operator calls, {captured.kernels:,} kernels, {captured.bytes / 1e9:.1f} GB "
