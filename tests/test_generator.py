@@ -19,15 +19,15 @@ from ftnb.scoring._kernels import PLAIN
 from ftnb.scoring._log_probs import LogProbModel
 
 RANDOM = np.random.default_rng(0)
-OPENING = RANDOM.integers(3, 259, 20)
+OPENING = RANDOM.integers(3, 259, 66)
 PROMPTS = [np.r_[OPENING, RANDOM.integers(3, 259, size)] for size in (1, 70, 5, 12)]
 PROMPTS += [PROMPTS[2], PROMPTS[3][:-4]]
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 48}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 96}
 LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 OTHERS = {
     "gpt2": {},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 48},
+    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 96},
     "wersa": {},
     "mamba": {"state_size": 4, "tie_word_embeddings": False},
     "bloom": {},
@@ -155,14 +155,19 @@ def test_what_prompts_share_is_computed_once(device):
     model = tiny_model().to(device)
     examples = RANDOM.integers(3, 259, 300)
     prompts = [np.r_[examples, 3 + index, 9] for index in range(200)]
+    without_examples = [[260 + index % 10, 3 + index] for index in range(200)]
     with generator_of(model) as generator, passes_of(model) as passes:
         generator.generate([[5]], [], 1)
         passes.clear()
-        generator.generate(prompts, [], 1)
-        assert len(passes) > 1 and sum(passes) == 300 + 200 * 2
+        generator.generate(prompts[:150], [], 1)
+        generator.generate(prompts[150:], [], 1)
+        assert len(passes) > 2 and sum(passes) == 300 + 200 * 2
         passes.clear()
-        generator.generate([prompts[0]] * 8, [], 1, temperature=1)
-        assert sum(passes) == 302
+        generator.generate([prompt for pair in zip(prompts, without_examples, strict=True) for prompt in pair], [], 1)
+        assert sum(passes) <= 400 * 2
+        passes.clear()
+        generator.generate([prompts[0][1:]] * 8, [], 1, temperature=1)
+        assert sum(passes) == 301
 
 
 def test_an_answer_that_outgrows_its_slot_goes_on(device):

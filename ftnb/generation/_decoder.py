@@ -134,7 +134,9 @@ class Decoder:
             name: batch.inputs[name][..., layout.known :] for name in ("input_ids", "position_ids", "attention_mask")
         }
         rows = to_device([path[-1] - layout.known for path in batch.paths], self.model.device)
-        return self._logits(replace(batch, inputs=inputs | {"layout": layout}, rows=rows))
+        logits = self._logits(replace(batch, inputs=inputs | {"layout": layout}, rows=rows))
+        prefix.tensors = layout.prefix_tensors  # only now, since an interrupted pass would leave some out
+        return logits
 
     def _step_logits(self, batch: MicroBatch) -> Tensor:
         with ExitStack() as until:

@@ -17,13 +17,13 @@ import torch
 from .._errors import Notify
 from ..data._groups import IGNORE, Example
 from ._answers import Answer, Job
-from ._batching import Batch
+from ._batching import Batch, best_prefix
 from ._decoder import Decoder
 from ._wersa import WersaDecoder
 from ..hardware._machine import spare_ram
 from ..kernels._flat_mixers import has_flat_form
 from ..kernels._held_weights import HeldWeights
-from ..kernels._slots import SlotCache
+from ..kernels._slots import Prefix, SlotCache
 from ..models.families._known import family_of
 from ..scoring._log_probs import LogProbModel
 from ..scoring._memory_settings import is_out_of_memory
@@ -82,6 +82,7 @@ class Lane:
         self._graphs = options.graphs and model.device.type == "cuda" and not (options.is_sharded or is_int8)
         self._weights: HeldWeights | None = None
         self._decoder: Decoder | None = None
+        self._prefix = Prefix()
         self._probed: SlotCache | None = None
 
     @property
@@ -100,6 +101,7 @@ class Lane:
     def release(self) -> None:
         self._decoder = None
         self._weights = None
+        self._prefix = Prefix()
 
     @contextmanager
     def holding_weights(self) -> Iterator[None]:
@@ -123,7 +125,9 @@ class Lane:
             self._decoder = None
             self._decoder = self._new_decoder(min(max(slots, 1 + self._graphs), fitting), room)
             self._decoder.is_warm = True  # by the probe
-        return Batch(self._decoder, slots, waiting, job, tokens)
+        known = self._prefix if self._options.is_frozen else Prefix()
+        self._prefix = best_prefix([answer.prompt for answer in waiting], known)
+        return Batch(self._decoder, slots, waiting, job, tokens, self._prefix)
 
     def probe(self, tokens: np.ndarray) -> None:
         "Gives up graphs, and then slots, unless they compute what the training path does. `tokens` are any text."
@@ -143,7 +147,7 @@ class Lane:
         decoder = self._new_decoder(slots=2, room=32)
         try:
             with self.holding_weights():
-                list(Batch(decoder, 2, deque(answers), Job((), temperature=1), tokens=256).rounds())
+                list(Batch(decoder, 2, deque(answers), Job((), temperature=1), 256, Prefix(ids[:16])).rounds())
         except Exception as error:  # any model's code may fail in any way on a path that it wasn't written for
             if is_out_of_memory(error) or self._options.is_sharded:  # whose other ranks are partway through a pass
                 raise

@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['config_for', 'spec_for', 'usable_precision', 'saved_formatter', 'forget_models', 'finished_result', 'saved_model',
-           'trained_model', 'base_model', 'free_bytes', 'can_hold']
+           'trained_generator', 'trained_model', 'base_generator', 'free_bytes', 'can_hold']
 
 # %% ../../nbs/inference/02_saved.ipynb #d4495594
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -20,17 +22,22 @@ from .._errors import InputError
 from ..config._config import KEPT_DATA, Config
 from ..config._learning import Precision
 from ..data.chat._formatter import ChatFormatter
-from ..hardware._machine import choose_precision, detect
+from ..generation._generator import Generator
+from ..generation._lanes import Options, free_bytes_on
+from ..hardware._machine import GIB, choose_precision, detect
 from ..models._load import Model, load_model
 from ..models._processor import pictures_for
-from ..models._spec import ModelSpec, meta_model, model_spec, weight_bytes
+from ..models._spec import DTYPES, ModelSpec, meta_model, model_spec, weight_bytes
 from ..models._vision import give_sight
 from ..run._checkpoints import verified
 from ..run._folder import RESULTS, RunFolder, ending, missing_file
 from ..run._record import checkpoints_in
 from ..run._sealed import sha256_of
 from ..run._weights import checked_config
+from ..scoring._kernels import PLAIN, KernelConfig, Target, best_kernels, compiles
+from ..scoring._log_probs import LogProbModel
 from ..scoring._memory_settings import free_memory
+from ..scoring._probe import choose_kernels
 
 # %% ../../nbs/inference/02_saved.ipynb #da27a523
 def config_for(folder: RunFolder, saved: Path | None) -> Config:
@@ -69,10 +76,9 @@ def saved_formatter(folder: RunFolder, saved: Path) -> ChatFormatter:
     formatter._pictures = pictures_for(config.replace(model=whole).model, config.data, folder.path / KEPT_DATA)
     return formatter
 
-# %% ../../nbs/inference/02_saved.ipynb #bd391360
-def _load(folder: RunFolder, saved: Path | None, new_tokens: Sequence[int] = ()) -> Model:
-    forget_models()
-    spec, device = spec_for(folder, saved), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# %% ../../nbs/inference/02_saved.ipynb #030975b1
+def _load(folder: RunFolder, saved: Path | None, new_tokens: Sequence[int], device: torch.device) -> Model:
+    spec = spec_for(folder, saved)
     spec = replace(spec, precision=usable_precision(spec.precision))
     with torch.random.fork_rng(range(torch.cuda.device_count())):  # loading seeds the caller's generators
         model = load_model(spec, device, folder.config().train.seed, saved, new_tokens).eval()
@@ -80,14 +86,69 @@ def _load(folder: RunFolder, saved: Path | None, new_tokens: Sequence[int] = ())
         give_sight(model, spec, saved_formatter(folder, saved_model(folder))._pictures, device)
     return model
 
-# %% ../../nbs/inference/02_saved.ipynb #743528a4
-_KEPT: dict[tuple[Path, int], tuple[Model, ChatFormatter]] = {}
+# %% ../../nbs/inference/02_saved.ipynb #7b9142ab
+_PROMPTS_FOR_TWO = 32
+
+# %% ../../nbs/inference/02_saved.ipynb #c80ea1ec
+class _Loaded:
+    "The model in `saved`, or else the run's base."
+
+    def __init__(self, folder: RunFolder, saved: Path | None, new_tokens: Sequence[int] = ()) -> None:
+        forget_models()
+        self._config = folder.config()
+        self._load = partial(_load, folder, saved, new_tokens)
+        self.models = [self._load(torch.device("cuda" if torch.cuda.is_available() else "cpu"))]
+        self._kernels: KernelConfig | None = None
+        self._generator: Generator | None = None
+        self._until = ExitStack()
+
+    def spread(self, prompts: int) -> None:
+        "Loads a second copy, if so many `prompts` call for one and another card has room."
+        first = self.models[0].device
+        if first.type != "cuda" or self.models[1:] or prompts <= _PROMPTS_FOR_TWO or self._config.fit.devices == 1:
+            return
+        second = torch.device("cuda", (first.index + 1) % torch.cuda.device_count())
+        if second != first and free_bytes_on(second) > 1.25 * self.models[0].get_memory_footprint() + GIB:
+            self.close()
+            with torch.cuda.device(second):
+                self.models.append(self._load(second))
+
+    def generator(self) -> Generator:
+        if self._generator is None:
+            dtype = DTYPES[usable_precision(self._config.model.precision)]
+            self._kernels = self._kernels or self._probed_kernels(dtype)
+            tuned = [self._until.enter_context(closing(LogProbModel(model, dtype, self._kernels))) for model in self.models]
+            self._generator = Generator(tuned, Options(graphs=self._config.fit.graphs is not False))
+        return self._generator
+
+    def close(self) -> None:
+        "Leaves the models as they were loaded."
+        if self._generator:
+            self._generator.release()
+        self._generator = None
+        self._until.close()
+
+    def _probed_kernels(self, dtype: torch.dtype) -> KernelConfig:
+        if not self._config.fit.tuned:
+            return PLAIN
+        model = self.models[0]
+        hardware = detect()
+        best = best_kernels(Target(hardware, dtype, compiles(self._config.fit.compile, model.config, hardware)))
+        tokens = np.arange(30, 70) % model.config.get_text_config().vocab_size
+        return choose_kernels(model, dtype, best, tokens, lambda notice: None, training=False)
+
+# %% ../../nbs/inference/02_saved.ipynb #c91d4c07
+_KEPT: dict[tuple[Path, int], tuple[_Loaded, ChatFormatter]] = {}
 
 # %% ../../nbs/inference/02_saved.ipynb #91aebf10
 def forget_models() -> None:
     "Drops the model that is kept for answering."
-    weights = sum(parameter.numel() for model, _ in _KEPT.values() for parameter in model.parameters())
-    _KEPT.clear()
+    weights = 0
+    while _KEPT:
+        loaded, _ = _KEPT.popitem()[1]
+        loaded.close()
+        weights += sum(parameter.numel() for parameter in loaded.models[0].parameters())
+        del loaded
     # On a GPU, what torch has cached counts as taken. On a CPU, collecting takes longer than a toy model's report.
     if weights > 10**7 or torch.cuda.is_initialized():
         free_memory()
@@ -112,13 +173,29 @@ def saved_model(folder: RunFolder) -> Path:
         raise InputError(f"{folder.path} has no result or checkpoint yet. Train it first.")
     return saved
 
+# %% ../../nbs/inference/02_saved.ipynb #9c9d44bf
+def _trained(folder: RunFolder) -> tuple[_Loaded, ChatFormatter]:
+    saved = saved_model(folder)
+    config_for(folder, saved)  # a run that can't be loaded doesn't answer from memory either
+    key = saved, saved.stat().st_mtime_ns
+    if key not in _KEPT:
+        loaded = _Loaded(folder, saved)
+        _KEPT[key] = loaded, saved_formatter(folder, saved)
+    return _KEPT[key]
+
+# %% ../../nbs/inference/02_saved.ipynb #395a05b2
+def trained_generator(folder: RunFolder, prompts: int = 1) -> tuple[Generator, ChatFormatter]:
+    "For the model in `saved_model(folder)`, ready for so many `prompts`. It serves until another model is asked for."
+    loaded, formatter = _trained(folder)
+    loaded.spread(prompts)
+    return loaded.generator(), formatter
+
 # %% ../../nbs/inference/02_saved.ipynb #0e950ba7
 def trained_model(folder: RunFolder) -> tuple[Model, ChatFormatter]:
-    "The model in `saved_model(folder)`, with its formatter."
-    config_for(folder, saved := saved_model(folder))  # a run that can't be loaded doesn't answer from memory either
-    if (key := (saved, saved.stat().st_mtime_ns)) not in _KEPT:
-        _KEPT[key] = _load(folder, saved), saved_formatter(folder, saved)
-    return _KEPT[key]
+    "That model itself, without any kernels."
+    loaded, formatter = _trained(folder)
+    loaded.close()
+    return loaded.models[0], formatter
 
 # %% ../../nbs/inference/02_saved.ipynb #39be743a
 def _starting_adapter(folder: RunFolder, start: str) -> Path:
@@ -132,20 +209,29 @@ def _starting_adapter(folder: RunFolder, start: str) -> Path:
             return place
     raise InputError(f"The adapter that this run started from is no longer in {start}. Put it back there.")
 
-# %% ../../nbs/inference/02_saved.ipynb #e72b6999
+# %% ../../nbs/inference/02_saved.ipynb #2c1d43dd
 @contextmanager
-def base_model(folder: RunFolder) -> Iterator[Model]:
-    "The model as it was before training. Let go of the trained one first."
+def base_generator(folder: RunFolder, prompts: int = 1) -> Iterator[Generator]:
+    "For the model as it was before training. Let go of the trained one first."
     config = folder.config()
-    if start := config.preference.start_from:  # training went on from an earlier run's adapter
-        yield _load(folder, _starting_adapter(folder, start))
-    elif config.method == "lora" and config.lora.bias == "none":
-        model: Any = trained_model(folder)[0]
-        with model.disable_adapter():
-            yield model
+    start = config.preference.start_from
+    is_switched_off = not start and config.method == "lora" and config.lora.bias == "none"
+    if is_switched_off:
+        loaded = _trained(folder)[0]
+    elif start:  # training went on from an earlier run's adapter
+        loaded = _Loaded(folder, _starting_adapter(folder, start))
     else:
         last_row = int(trained_model(folder)[0].config.get_text_config().vocab_size) - 1  # tokens may have been added
-        yield _load(folder, None, [last_row])
+        loaded = _Loaded(folder, None, [last_row])
+    loaded.spread(prompts)
+    loaded.close()
+    with ExitStack() as until:
+        if is_switched_off:
+            model: Any
+            for model in loaded.models:
+                until.enter_context(model.disable_adapter())
+        until.callback(loaded.close)
+        yield loaded.generator()
 
 # %% ../../nbs/inference/02_saved.ipynb #c66090b9
 def free_bytes() -> tuple[int, int]:

@@ -26,10 +26,11 @@ def _merged(layers: list[Any], dtype: torch.dtype) -> dict[nn.Module, Tensor]:
     weights = {}
     shares = []
     for layer in layers:
-        base = dense_weight(layer.base_layer, dtype)
+        is_packed = isinstance(layer.base_layer, Linear4bit)
+        base = dense_weight(layer.base_layer, dtype if is_packed else layer.base_layer.weight.dtype)
         change = layer.lora_B["default"].weight.float() @ layer.lora_A["default"].weight.float()
         change *= layer.scaling["default"]
-        merged = (change + base).to(dtype)
+        merged = (change + base).to(base.dtype)
         weights[layer.base_layer] = merged
         shares.append(torch.stack([((merged - base) * change).sum(), change.square().sum()]))
     kept, whole = torch.stack(shares).sum(0).tolist()

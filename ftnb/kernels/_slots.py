@@ -60,22 +60,26 @@ class SlotCache:
 # %% ../../nbs/kernels/20_slots.ipynb #b18b401f
 @dataclass
 class Prefix:
-    "What each layer's attention or mixer was given for the first `length` tokens of every prompt."
+    "What each layer's attention or mixer was given for `ids`, once a pass has computed them."
 
-    length: int = 0
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     tensors: list[Tensor] = field(default_factory=list)
+
+    def begins(self, prompt: np.ndarray) -> bool:
+        return len(prompt) > len(self.ids) and np.array_equal(prompt[: len(self.ids)], self.ids)
 
 # %% ../../nbs/kernels/20_slots.ipynb #3aedabb5
 class Prefill:
     "The layout of a pass that writes each sequence of `tree` into one of `slots`. Its row leaves out `known` tokens."
 
     def __init__(self, cache: SlotCache, slots: Sequence[int], tree: PackedLayout, prefix: Prefix) -> None:
-        self.known = prefix.length if prefix.tensors else 0
+        self.known = len(prefix.ids) if prefix.tensors else 0
         self.kernels = {"compiled"}.intersection(tree.kernels)  # for mixers; flash-linear-attention keeps no states
         self._cache = cache
         self._slots = slots
         self._tree = tree
-        self._prefix = prefix
+        self.prefix_tensors = list(prefix.tensors)
+        self._prefix_length = len(prefix.ids)
         self._cached = count()
         self._prefixed = count()
         self._rings: dict[int, Tensor] = {}
@@ -96,9 +100,9 @@ class Prefill:
 
     def _with_prefix(self, tensor: Tensor, dim: int) -> Tensor:
         if self.known:
-            return torch.cat([self._prefix.tensors[next(self._prefixed)], tensor], dim)
-        if self._prefix.length:
-            self._prefix.tensors.append(tensor.narrow(dim, 0, self._prefix.length).clone())
+            return torch.cat([self.prefix_tensors[next(self._prefixed)], tensor], dim)
+        if self._prefix_length:
+            self.prefix_tensors.append(tensor.narrow(dim, 0, self._prefix_length).clone())
         return tensor
 
     def _ring(self, size: int) -> Tensor:

@@ -90,6 +90,7 @@ class LogProbModel(nn.Module):
         self.tables = frozen_tables(bare)  # that could go to the host, and haven't
         self._regime = rope_regime(bare.config)
         self._dynamic = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
+        self.is_closed = False
         self._until = ExitStack()
         self._until.enter_context(without_cudnn_attention())
         self.is_flat = kernels.has("flat_rows")
@@ -117,6 +118,7 @@ class LogProbModel(nn.Module):
             self._until.enter_context(self._attending(PADDED_ATTENTION))
 
     def close(self) -> None:
+        self.is_closed = True
         self._until.close()
 
     def offload_embeddings(self) -> None:
@@ -146,6 +148,7 @@ class LogProbModel(nn.Module):
 
     def batch(self, sequences: Sequence[Example], share_prefix: bool = True) -> MicroBatch:
         "`sequences` as tensors on the model's device."
+        assert not self.is_closed, "the model's own attention would ignore the layout"
         vision = vision_of(self.model) if any(example.ids.min() < 0 for example in sequences) else None
         if self.is_flat:
             both_ways = vision.sight.both_ways(self.model.config) if vision else None
