@@ -164,6 +164,39 @@ def test_a_run_that_stored_its_answers_with_their_marks_is_read_bare(trained, te
     assert run.evaluate()["verdict"].startswith("Better: accuracy is 100%")
 
 
+def test_a_run_that_is_asked_to_think_is_extended_and_exported_that_way(trained):
+    first = trained("qwen3_5_nothink", True)
+    shutil.copytree(first.path, "run")
+    run = ftnb.train(first.config, train={"steps": 122}, run={"output": "run", "report_time": 0})
+    assert [event["step"] for event in run.metrics("start")] == [0, 120]
+    tokenizer = AutoTokenizer.from_pretrained(run.export(dtype="f32"))
+    question = [{"role": "user", "content": "Hi"}]
+    for options, ending in (({}, "assistant\n<think>\n"), ({"enable_thinking": False}, "</think>\n\n")):
+        assert tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False, **options).endswith(
+            ending
+        )
+
+
+def test_an_export_is_checked_on_the_answers_after_the_reasoning(trained, capsys):
+    trained("gptoss", True).export(out="merged", dtype="f32")
+    assert "exact match 16 of 16, where the trained model has 16" in capsys.readouterr().out
+
+
+def test_a_row_is_asked_with_its_own_template_options():
+    def rows(numbers):
+        options = [{"enable_thinking": number % 2 == 0} for number in numbers]
+        return [
+            {"prompt": f"{n}?", "response": "Yes", "chat_template_kwargs": given}
+            for n, given in zip(numbers, options, strict=True)
+        ]
+
+    data = {"path": rows(range(8)), "eval_path": rows([8, 9])}
+    run = ftnb.train(model=save_model("qwen3_5_think", "base"), data=data, train={"steps": 1}, run={"report_time": 0})
+    thinking, direct = run.evaluate(max_new_tokens=4)["answers"]
+    assert (thinking["after"], bool(direct["after"])) == ("", True)
+    assert run.generate(rows([8, 9]), max_new_tokens=4) == ["", direct["after"]]
+
+
 def grpo(template, said, rewards, monkeypatch, form="text", steps=1):
     """Trains on answers that are always `said`."""
     model = save_model(template, "base")

@@ -42,7 +42,9 @@ def with_examples(case: EvalPrompt, turns: list[dict[str, Any]], formatter: Chat
         return None
     opening = case.prompt[0]["role"] == "system"
     with suppress(RowError):
-        return formatter.prompt_ids([*case.prompt[:opening], *turns, *case.prompt[opening:]], case.tools)
+        return formatter.prompt_ids(
+            [*case.prompt[:opening], *turns, *case.prompt[opening:]], case.tools, case.template_options
+        )
     return None
 
 # %% ../../nbs/evaluation/04_base_answers.ipynb #87b242d5

@@ -176,7 +176,7 @@ def _base_prompts(
 ) -> dict[str, list[int]]:
     "The ways in which the base is asked, by the name of their column."
     is_direct = case.wanted and training.rows and not training.reasoning_tokens
-    skip = parser_for(formatter).skip_ids if is_direct else []
+    skip = parser_for(formatter._with_options(case.template_options)).skip_ids if is_direct else []
     prompts = {"before": case.ids + skip if len(case.ids + skip) < room else case.ids}
     shown = with_examples(case, turns, formatter)
     if shown and len(shown + skip) < room:

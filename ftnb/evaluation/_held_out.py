@@ -81,6 +81,7 @@ def config_data(config: Config, notify: Notify) -> PreparedData:
     thinking = thinking_template(data.formatter)
     if thinking and mostly_reason(_spread(data), data.formatter):
         data.formatter._template = thinking
+        data.formatter._variants = {}
     if run and (seen := _seen(run)[0]) and len(unseen := seen.without(data.held_out)) < len(data.held_out):
         notify(
             f"Not scoring {counted(len(data.held_out) - len(unseen), 'held-out row')} that the earlier run trained on."

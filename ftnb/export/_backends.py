@@ -36,7 +36,7 @@ from .._errors import InputError
 from ..data.pictures._ids import keys_in
 from ..data.pictures._pictures import Pictures
 from ..hardware._machine import detect
-from ..inference._generate import Reply, replies
+from ..inference._generate import Completion, replies
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import free_bytes
 from ..kernels._attention import without_cudnn_attention
@@ -50,7 +50,7 @@ class BackendReply(NamedTuple):
     "What an engine made of a prompt, and its reply. Ollama tells only the count of the one and the text of the other."
 
     prompt: list[int] | int | None  # None where the program is known to write it in its own way
-    reply: Reply | str
+    reply: Completion | str
     blank_lines: int = 0  # that the program is known to add before pictures, a token each
     calls: list[tuple[str, dict[str, Any]]] | None = None  # the tools that it found called, if it was given any
 
@@ -109,7 +109,7 @@ def _with_processor(model: Any, processor: Any, trial: CheckPrompts, case: EvalP
     )
     said, stops = said[0, len(ids) :].tolist(), np.atleast_1d(model.generation_config.eos_token_id)
     is_same = ids == [model.config.image_token_id if token < 0 else token for token in case.ids]
-    return BackendReply(case.ids if is_same else ids, Reply(said, "stop" if said[-1] in stops else "length"))
+    return BackendReply(case.ids if is_same else ids, Completion(said, "stop" if said[-1] in stops else "length"))
 
 # %% ../../nbs/export/06_backends.ipynb #7a6445cf
 def in_transformers(folder: Path, trial: CheckPrompts) -> list[BackendReply | None]:
@@ -212,8 +212,8 @@ def _calls(message: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 def _as_functions(tools: Any) -> list[dict[str, Any]]:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or ()]
 
-# %% ../../nbs/export/06_backends.ipynb #b8ad518f
-def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Reply:
+# %% ../../nbs/export/06_backends.ipynb #46fe00a1
+def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Completion:
     complete = partial(call, "/completion", temperature=0, repeat_penalty=1, return_tokens=True)
     try:
         said = complete(prompt=prompt, n_predict=most)
@@ -225,7 +225,7 @@ def _completion(call: Callable[..., Any], prompt: list[int], most: int) -> Reply
             ids += said["tokens"]
             if said["stop_type"] == "eos":
                 break
-    return Reply(ids, "stop" if said["stop_type"] == "eos" else "length")
+    return Completion(ids, "stop" if said["stop_type"] == "eos" else "length")
 
 # %% ../../nbs/export/06_backends.ipynb #67574613
 PROJECTOR = "mmproj.gguf"

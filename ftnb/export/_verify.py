@@ -21,12 +21,13 @@ import torch
 
 from .._errors import InputError
 from ..data.chat._formatter import ChatFormatter
+from ..data.chat._replies import ReplyParser, parser_for
 from ..evaluation._evaluate import answer_limit, is_short
 from ..evaluation._findings import saved_answers
-from ..evaluation._held_out import own_held_out
+from ..evaluation._held_out import default_limit, own_held_out
 from ._backends import BackendReply, BackendUnavailable, CheckPrompts, uses_tools
-from ..inference._generate import Reply, replies
-from ..inference._prompts import EvalPrompt
+from ..inference._generate import Completion, replies
+from ..inference._prompts import EvalPrompt, bare_case
 from ..inference._saved import can_hold, forget_models, trained_model
 from ..models._load import Model
 from ..models._vision import model_inputs
@@ -47,6 +48,10 @@ def _log_prob_gaps(model: Model, prompt: list[int], reply: list[int]) -> list[fl
 def _for_engines(case: EvalPrompt, formatter: ChatFormatter) -> EvalPrompt | None:
     if isinstance(case.prompt, str):
         return case
+    if formatter._with_options(case.template_options)._prompt(case.prompt, case.tools) != formatter._prompt(
+        case.prompt, case.tools
+    ):
+        return None  # an engine knows only the template's defaults
     is_plain = formatter._escaped(asked := [case.prompt, case.tools]) == asked
     return replace(case, prompt=formatter._template.adapt(case.prompt)) if is_plain else None
 
@@ -65,12 +70,13 @@ def trial_for(folder: RunFolder, formatter: ChatFormatter) -> tuple[CheckPrompts
         prompt = row["prompt"]
         ids = formatter.tokenizer.encode(prompt) if isinstance(prompt, str) else formatter.prompt_ids(prompt)
         cases.append(EvalPrompt(row["row"], prompt, ids, row["wanted"]))
-    fitting = (case for case in cases if 0 < len(case.ids) <= config.data.nominal_length)
+    fitting = (bare_case(case, formatter) for case in cases if 0 < len(case.ids) <= config.data.nominal_length)
     if not (cases := [ready for case in fitting if (ready := _for_engines(case, formatter))]):
         cases, kind = _general_cases(formatter), "general prompts (no held-out rows are at hand)"
     elif all(map(uses_tools, cases)):
         cases, kind = _general_cases(formatter) + cases, "prompts"
-    limit, trusted = answer_limit(cases, formatter, most=96), config.model.trust_remote_code
+    limit = default_limit(folder, answer_limit(cases, formatter, most=96) + len(parser_for(formatter).skip_ids))
+    trusted = config.model.trust_remote_code
     return CheckPrompts(cases, limit, remote_code=trusted, render=formatter._prompt, pictures=formatter._pictures), kind
 
 # %% ../../nbs/export/07_verify.ipynb #8d966272
@@ -82,9 +88,10 @@ class CheckResult:
     broken: bool = False
     other_tokens: bool = False  # for some prompt
 
-# %% ../../nbs/export/07_verify.ipynb #2392ac03
-def _words(heard: BackendReply, tokenizer: Any) -> str:
-    return heard.reply.text(tokenizer) if isinstance(heard.reply, Reply) else heard.reply.strip()
+# %% ../../nbs/export/07_verify.ipynb #081e8537
+def _answer(said: Completion | str, case: EvalPrompt, parser: ReplyParser) -> str:
+    "An engine that gives text has taken out the reasoning, or left it whole."
+    return (parser.parse_text(said) if isinstance(said, str) else parser.parse(said.ids, case.ids)).answer
 
 # %% ../../nbs/export/07_verify.ipynb #3d759a36
 def _token_findings(pairs: Sequence[tuple[EvalPrompt, BackendReply]]) -> tuple[list[str], list[str]]:
@@ -107,7 +114,7 @@ def _token_findings(pairs: Sequence[tuple[EvalPrompt, BackendReply]]) -> tuple[l
 
 # %% ../../nbs/export/07_verify.ipynb #0bbdd189
 def _call_findings(
-    pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Reply], tokenizer: Any
+    pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Completion], tokenizer: Any
 ) -> tuple[list[str], list[str]]:
     same = []
     for case, heard in pairs:
@@ -125,24 +132,24 @@ def _call_findings(
 
 # %% ../../nbs/export/07_verify.ipynb #02f3e942
 def _answer_findings(
-    pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Reply], model: Model, tokenizer: Any
+    pairs: Sequence[tuple[EvalPrompt, BackendReply]], own: dict[int, Completion], model: Model, parser: ReplyParser
 ) -> tuple[list[str], list[str], float]:
     pairs = [(case, heard) for case, heard in pairs if heard.prompt is not None]
     rows = [(case, heard, own[id(case)]) for case, heard in pairs if own[id(case)].end != "time"]
     if not rows:
         return ["its answers weren't compared, since the trained model finished none in time"], [], 0
-    same = sum(_words(heard, tokenizer) == reply.text(tokenizer) for _, heard, reply in rows)
+    same = sum(_answer(heard.reply, case, parser) == _answer(reply, case, parser) for case, heard, reply in rows)
     facts, worries, regrets = [f"the same answer to {same} of {len(rows)}"], [], []
     for case, heard, reply in rows:
-        if isinstance(heard.reply, Reply) and (ids := heard.reply.ids):
+        if isinstance(heard.reply, Completion) and (ids := heard.reply.ids):
             regrets += [0.0] * len(ids) if ids == reply.ids else _log_prob_gaps(model, case.ids, ids)
     if regrets:
         facts.append(
             f"{fmean(regret == 0 for regret in regrets):.1%} of its tokens are the trained model's first choice"
         )
     if short := [row for row in rows if is_short(row[0].wanted)]:
-        now = sum(_words(heard, tokenizer) == case.wanted for case, heard, _ in short)
-        was = sum(reply.text(tokenizer) == case.wanted for case, _, reply in short)
+        now = sum(_answer(heard.reply, case, parser) == case.wanted for case, heard, _ in short)
+        was = sum(_answer(reply, case, parser) == case.wanted for case, _, reply in short)
         facts.append(f"exact match {now} of {len(short)}, where the trained model has {was}")
         worries += ["it gets fewer answers right"] * (was - now > max(1, len(short) / 15))
     regret = fmean(regrets or [0])
@@ -173,8 +180,8 @@ def _run_backends(
         free_memory()
     return found
 
-# %% ../../nbs/export/07_verify.ipynb #1979616d
-def _trained_replies(folder: RunFolder, trial: CheckPrompts) -> tuple[Model, dict[int, Reply]]:
+# %% ../../nbs/export/07_verify.ipynb #70d8f9ce
+def _trained_replies(folder: RunFolder, trial: CheckPrompts) -> tuple[Model, dict[int, Completion]]:
     if not can_hold(folder):
         raise InputError("it doesn't fit in this machine's memory")
     model, formatter = trained_model(folder)
@@ -196,7 +203,7 @@ def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engi
         facts, worries = _token_findings(pairs)
         verdict.other_tokens |= bool(worries)
         if trained:
-            more, concerns, regret = _answer_findings(pairs, trained[1], trained[0], formatter.tokenizer)
+            more, concerns, regret = _answer_findings(pairs, trained[1], trained[0], parser_for(formatter))
             calls, doubts = _call_findings(pairs, trained[1], formatter.tokenizer)
             facts, worries = facts + more + calls, worries + concerns + doubts
             verdict.broken |= not regret < 0.3

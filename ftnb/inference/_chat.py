@@ -20,8 +20,8 @@ from ._saved import saved_formatter, saved_model, trained_model
 from ..models._load import Model
 from ..run._folder import RunFolder
 
-# %% ../../nbs/inference/04_chat.ipynb #7ec4f4ff
-def _ids(formatter: ChatFormatter, prompt: object, tools: Any, raw: bool, which: str) -> list[int]:
+# %% ../../nbs/inference/04_chat.ipynb #256eba59
+def _ids(formatter: ChatFormatter, prompt: object, tools: Any, raw: bool, which: str, options: Any = None) -> list[int]:
     is_chat = isinstance(prompt, list | tuple) and prompt and all(isinstance(turn, Mapping) for turn in prompt)
     if not isinstance(prompt, str) and (raw or not is_chat):
         raise InputError(f"{which} must be text{'' if raw else ', or a list of messages with a role and content'}.")
@@ -29,7 +29,7 @@ def _ids(formatter: ChatFormatter, prompt: object, tools: Any, raw: bool, which:
         ids: list[int] = formatter.tokenizer.encode(prompt, add_special_tokens=False)
         return (formatter._start_ids if ids[:1] != formatter._start_ids else []) + ids
     try:
-        return formatter.prompt_ids(prompt, tools)  # type: ignore[arg-type]
+        return formatter.prompt_ids(prompt, tools, options)  # type: ignore[arg-type]
     except RowError as fault:
         raise InputError(f"{which} can't be asked: {fault.reason}. {fault.detail}".strip()) from None
 
@@ -43,11 +43,11 @@ def about(prompt: Prompt, images: Any) -> list[dict[str, Any]]:
 # %% ../../nbs/inference/04_chat.ipynb #d59f550a
 def _prompts(
     folder: RunFolder, formatter: ChatFormatter, prompts: str | os.PathLike[str] | Iterable[Prompt]
-) -> list[tuple[Any, Any]]:
+) -> list[tuple[Any, Any, Any]]:
     if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or not isinstance(prompts, os.PathLike | Iterable):
         raise InputError("Give a list of prompts, such as one column of a table, or the path of a file.")
     if not isinstance(prompts, str | os.PathLike):
-        return [(prompt, None) for prompt in prompts]
+        return [(prompt, None, None) for prompt in prompts]
     if not os.path.exists(path := os.path.expanduser(prompts)):  # noqa: PTH110, PTH111 (it may be too long a name)
         raise InputError(f"There is no file {path[:80]}. To ask one question, put it in a list or use chat.")
     return prompts_in(folder.config().data, path, formatter._pictures)
@@ -65,7 +65,10 @@ def generate(
     "One answer for each prompt, in their order. With `keep_reasoning`, any reasoning comes first, in `<think>` tags."
     formatter = saved_formatter(folder, saved_model(folder))
     asked = _prompts(folder, formatter, prompts)
-    rows = [_ids(formatter, prompt, tools, raw, f"Prompt {number}") for number, (prompt, tools) in enumerate(asked, 1)]
+    rows = [
+        _ids(formatter, prompt, tools, raw, f"Prompt {number}", options)
+        for number, (prompt, tools, options) in enumerate(asked, 1)
+    ]
     if not rows:
         return []
     model, trained_formatter = trained_model(folder)

@@ -37,6 +37,7 @@ class EvalPrompt:
     ids: list[int]
     wanted: str | None = None
     tools: Any = None
+    template_options: dict[str, Any] | None = None  # the row's own
 
 # %% ../../nbs/inference/03_prompts.ipynb #d414a803
 def _wanted(messages: list[dict[str, Any]], tools: Any, formatter: ChatFormatter) -> str:
@@ -62,7 +63,8 @@ def case_of(row: Row, formatter: ChatFormatter) -> EvalPrompt | None:
     else:
         return None
     wanted = _wanted(answered, row.tools, formatter) if answered else None
-    return EvalPrompt(row.name, asked, formatter.prompt_ids(asked, row.tools), wanted, row.tools)
+    ids = formatter.prompt_ids(asked, row.tools, row.template_options)
+    return EvalPrompt(row.name, asked, ids, wanted, row.tools, row.template_options or None)
 
 # %% ../../nbs/inference/03_prompts.ipynb #a56af0db
 def bare_case(case: EvalPrompt, formatter: ChatFormatter) -> EvalPrompt:
@@ -92,14 +94,14 @@ def other_data(data: DataSettings, path: Any, encoding: Encoding) -> PreparedDat
     prepared = prepare_data(other_file(data, path), encoding, 0, lambda notice: None, data.readings())
     return replace(prepared, held_out=prepared.train)
 
-# %% ../../nbs/inference/03_prompts.ipynb #ca0bac87
-def prompts_in(data: DataSettings, path: str, pictures: Pictures) -> list[tuple[Prompt, Any]]:
-    "The prompt of each row in a file, with its tools. A .txt file holds one on each line."
-    prompts: list[tuple[Prompt, Any]] = []
+# %% ../../nbs/inference/03_prompts.ipynb #5a1cc2ee
+def prompts_in(data: DataSettings, path: str, pictures: Pictures) -> list[tuple[Prompt, Any, Any]]:
+    "The prompt of each row in a file, with its tools and template options. A .txt file holds one on each line."
+    prompts: list[tuple[Prompt, Any, Any]] = []
     rows = list(read_rows(other_file(data, path, template="auto"), Purpose(needs_answers=False), data.readings()))
     if Path(path).suffix.lower() == ".txt" and all(isinstance(row, Text) for row in rows):
         whole = "".join(row.text + "\n" * row.closes for row in rows if isinstance(row, Text))
-        return [(line, None) for line in whole.split("\n") if line.strip()]
+        return [(line, None, None) for line in whole.split("\n") if line.strip()]
     for row in rows:
         try:
             store_pictures(messages_of(row), pictures, row.finder)
@@ -107,9 +109,11 @@ def prompts_in(data: DataSettings, path: str, pictures: Pictures) -> list[tuple[
             raise InputError(f"{path}, {row.name}, can't be asked: {fault.reason}. {fault.detail}") from None
         if isinstance(row, Conversation | PromptOnly | Rated):
             answered = row.messages[-1]["role"] == "assistant"
-            prompts.append((row.messages[:-1] if answered else row.messages, row.tools))
-        elif isinstance(row, Preference | Text):
-            prompts.append((row.text, None) if isinstance(row, Text) else (row.prompt, row.tools))
+            prompts.append((row.messages[:-1] if answered else row.messages, row.tools, row.template_options))
+        elif isinstance(row, Preference):
+            prompts.append((row.prompt, row.tools, row.template_options))
+        elif isinstance(row, Text):
+            prompts.append((row.text, None, None))
         else:
             reason = row.fault.reason if isinstance(row, BadRow) else "it holds token ids"
             raise InputError(f"{path}, {row.name}, has no prompt to answer: {reason}. Mend or remove that row.")

@@ -197,7 +197,7 @@ class ReplyParser:
         return _call_schema(self._tokenizer, self._call)
 
 # %% ../../../nbs/data/chat/06_replies.ipynb #7349ff97
-@lru_cache(4)
+@lru_cache(8)
 def parser_for(formatter: ChatFormatter) -> ReplyParser:
     "The parser of `formatter`'s template, which is made once."
     return ReplyParser(formatter)
