@@ -16,6 +16,7 @@ from trl.rewards import think_format_reward
 
 import ftnb
 from ftnb.cli._chat import chat
+from ftnb.data.chat._replies import Reply, ReplyParser
 from ftnb.evaluation._compare import stream_answers
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
@@ -213,7 +214,7 @@ def grpo(template, said, rewards, monkeypatch, form="text", steps=1):
         data={"path": [{"prompt": question, "answer": "billing"} for question in questions], "eval_size": 0},
         preference={"rewards": rewards, "generations": 2, "max_new_tokens": 80},
         train={"steps": steps, "batch_size": 16},
-        run={"report_time": 0},
+        run={"output": "run", "report_time": 0},
     )
 
 
@@ -237,3 +238,24 @@ def test_unfinished_reasoning_earns_nothing_and_the_notice_names_the_limit(monke
     assert run.metrics()[0]["reward"] == 0
     (notice,) = (event["text"] for event in run.metrics("notice") if "same reward" in event["text"])
     assert "preference.max_new_tokens" in notice and "partial credit" not in notice
+
+
+def test_a_reward_that_is_never_earned_is_named(monkeypatch):
+    def never(completions):
+        return [0] * len(completions)
+
+    def alternating(completions):
+        return [index % 2 for index in range(len(completions))]
+
+    run = grpo("gptoss", THOUGHTS["gptoss"].format("billing"), [never, alternating], monkeypatch)
+    (notice,) = (event["text"] for event in run.metrics("notice") if "The reward" in event["text"])
+    assert "never has given every answer 0" in notice
+
+
+def test_a_run_whose_rewards_were_misread_says_how_to_go_on(monkeypatch):
+    said = THOUGHTS["gemma4_v5"].format("billing")
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyParser, "parse_text", lambda parser, text: Reply("", text))
+        assert grpo("gemma4_v5", said, ["exact_match"], monkeypatch).metrics()[0]["reward"] == 0
+    with pytest.raises(ftnb.InputError, match=r"wrong scores.*preference\.start_from"):
+        grpo("gemma4_v5", said, ["exact_match"], monkeypatch, steps=2)
