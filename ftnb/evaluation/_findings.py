@@ -77,9 +77,12 @@ def _audit(folder: RunFolder) -> dict[str, list[str]]:
 def run_warnings(folder: RunFolder, found: Evaluation, step: int, expects_gain: bool) -> list[str]:
     "What is wrong with the run's data, with its curves up to `step`, and with the figures `found`."
     best = (read_seal(folder.path / BEST) or {}).get("at_step")
-    config = folder.config()
-    usual = saved_answers(folder).get("usual_lr") or with_defaults(config.replace(train={"lr": None})).train.lr
-    too_high = _rate_warnings(found, config.train.lr, usual) if expects_gain and config.train.lr and usual else []
+    record = folder.record()
+    too_high = []
+    if expects_gain and record and record.config.train.lr:
+        default = with_defaults(record.config.replace(train={"lr": None})).train.lr
+        usual = saved_answers(folder).get("usual_lr") or default
+        too_high = _rate_warnings(found, record.config.train.lr, float(usual or record.config.train.lr))
     warnings = too_high + _curve_warnings(folder.events(), step, best) + warnings_for(found, expects_gain, not too_high)
     if not warnings and "perplexity" in found["after"]:
         warnings = _too_short(found, step)
