@@ -1,18 +1,25 @@
 """A file goes in, and comes back whole with its predictions."""
 
 import datetime
+import errno
 import json
+import os
+from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from openpyxl import Workbook, load_workbook
 from peft import AutoPeftModelForCausalLM
+from PIL import Image
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
 import ftnb
 from ftnb.evaluation import _predict
+from ftnb.models._tiny import save_tiny_vision
 
 TABLE = pd.DataFrame(
     {"id": ["007", "008", "009", "010"], "text": ["bbb", "=SUM(aaaa)", "", "cccc\né"], "n": [1, 2, 3, 4]}
@@ -83,9 +90,9 @@ def test_other_answers_are_generated_and_a_known_answer_is_not_shown(tuned):
     assert list(table.iloc[0]) == ["What is 3?", "secret", tuned.chat("What is 3?", max_new_tokens=5)]
 
 
-def test_it_carries_on_after_a_kill_and_only_on_the_same_file(classifier, monkeypatch):
-    def write(signs):
-        Path("in.jsonl").write_text("".join(json.dumps({"text": signs[n % 3] * 3}) + "\n" for n in range(150)))
+def test_it_carries_on_after_a_kill_however_the_file_was_sorted_since(classifier, monkeypatch):
+    def write(texts):
+        Path("in.jsonl").write_text("".join(json.dumps({"text": texts[n]}) + "\n" for n in range(len(texts))))
 
     def dying(policy, prompts, labels):
         if len(asked) == 128 and dies:
@@ -95,19 +102,19 @@ def test_it_carries_on_after_a_kill_and_only_on_the_same_file(classifier, monkey
 
     choose, asked, dies = _predict.choose_labels, [], True
     monkeypatch.setattr(_predict, "choose_labels", dying)
-    write("abc")
+    texts = [f"{'abc'[n % 3] * 4}{n}" for n in range(150)]
+    write(texts)
     with pytest.raises(KeyboardInterrupt):
         classifier.predict("in.jsonl", out="out.csv")
     (journal,), dies = Path().glob(".out.csv*"), False
     journal.write_bytes(journal.read_bytes()[:-3])
-    write("cba")
-    assert list(classifier.predict("in.jsonl", out="out.csv").prediction) == ["is_c", "is_b", "is_a"] * 50
-    write("abc")
+    write(texts[::-1])
     asked.clear()
-    assert (
-        list(classifier.predict("in.jsonl", out="out.csv", overwrite=True).prediction) == ["is_a", "is_b", "is_c"] * 50
-    )
-    assert len(asked) == 23
+    resumed = classifier.predict("in.jsonl", out="out.csv")
+    assert len(asked) == 23 and not list(Path().glob(".*out.csv*"))
+    unbroken = classifier.predict("in.jsonl")
+    assert list(resumed.prediction) == list(unbroken.prediction) and len(set(unbroken.prediction)) == 3
+    assert list(resumed.confidence) == pytest.approx(list(unbroken.confidence), abs=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -155,3 +162,148 @@ def test_a_dataframe_keeps_its_index_and_types_and_the_input_is_never_replaced(c
     assert table[list(frame)].equals(frame) and table.prediction.to_dict() == {2: "is_c", 0: "is_a"}
     with pytest.raises(ftnb.InputError, match="is the file to predict"):
         classifier.predict(saved("xlsx"), out="in.xlsx", overwrite=True)
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Has an action done when the model is asked for the first time, or with `call=1` for the second."""
+
+    def arrange(action, call=0):
+        choose = _predict.choose_labels
+        calls = []
+
+        def choosing(*arguments):
+            calls.append(None)
+            if len(calls) == call + 1:
+                action()
+            return choose(*arguments)
+
+        monkeypatch.setattr(_predict, "choose_labels", choosing)
+
+    return arrange
+
+
+def test_saving_the_input_meanwhile_changes_nothing(classifier, meanwhile):
+    texts = [sign * 4 for sign in "abc" * 50]
+    Path("in.csv").write_text("\n".join(["text", *texts]))
+    meanwhile(lambda: Path("in.csv").write_text("\n".join(["text", *sorted(texts)[:99]])))
+    classifier.predict("in.csv", out="out.csv")
+    table = READ["csv"]("out.csv")
+    assert list(table.text) == texts and list(table.prediction) == [f"is_{text[0]}" for text in texts]
+
+
+def test_a_second_call_for_one_file_is_refused(classifier, meanwhile):
+    def second_call():
+        with pytest.raises(ftnb.InputError, match="Another call is writing"):
+            classifier.predict([{"text": "bbbb"}], out="out.csv")
+
+    meanwhile(second_call)
+    classifier.predict([{"text": "aaaa"}], out="out.csv")
+    assert list(READ["csv"]("out.csv").prediction) == ["is_a"]
+
+
+def test_replaced_pictures_are_predicted_again(meanwhile):
+    def paint(folder, count, colour):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for n in range(count):
+            Image.new("RGB", (32, 32), (colour, n, 200 - colour)).save(f"{folder}/{n:02}.png")
+
+    def kill():
+        raise KeyboardInterrupt
+
+    paint("photos/red", 4, 200)
+    paint("photos/blue", 4, 0)
+    model = {"name": save_tiny_vision("vision"), "precision": "fp32"}
+    data = {"path": "photos", "image_size": 64}
+    run = ftnb.train(model=model, data=data, train={"steps": 10, "lr": 5e-3}, run={"report_time": 0})
+    paint("new", 66, 200)
+    before = run.predict("new").confidence
+    meanwhile(kill, call=1)
+    with pytest.raises(KeyboardInterrupt):
+        run.predict("new", out="out.csv")
+    paint("new", 66, 0)
+    after = list(run.predict("new").confidence)
+    assert list(run.predict("new", out="out.csv").confidence) == after != list(before)
+
+
+def test_a_full_disk_is_named_and_the_call_carries_on(classifier, meanwhile, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sync = os.fsync
+    meanwhile(lambda: monkeypatch.setattr(os, "fsync", full))
+    with pytest.raises(ftnb.InputError, match=r"No space left.*Make room"):
+        classifier.predict([{"text": "aaaa"}], out="out.csv")
+    monkeypatch.setattr(os, "fsync", sync)
+    assert list(classifier.predict([{"text": "aaaa"}], out="out.csv").prediction) == ["is_a"]
+
+
+def test_unheaded_cells_and_rows_like_the_header_or_blank_come_back(classifier):
+    rows = [["id", "text"], [1, "aaaa", None, "my note"], ["id", "text"], [None, None], [2, "bbbb"], [3, "cccc"]]
+    book = Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save("in.xlsx")
+    classifier.predict("in.xlsx", out="out.xlsx")
+    written = list(load_workbook("out.xlsx").active.iter_rows(min_row=2, max_col=4, values_only=True))
+    assert written == [(*row, None, None)[:4] for row in rows[1:]]
+    Path("in.csv").write_text('text\naaaa\ntext\n""\n\nbbbb\n')
+    assert list(classifier.predict("in.csv").text) == ["aaaa", "text", "", "bbbb"]
+
+
+def test_parquet_keeps_its_types(classifier):
+    columns = {
+        "text": pa.array(["aaaa", "bbbb"], pa.large_string()),
+        "small": pa.array([1, 2], pa.int8()),
+        "id": pa.array([2**63 + 1, None], pa.uint64()),
+        "share": pa.array([0.1, None], pa.float32()),
+        "price": pa.array([Decimal("1.50"), None], pa.decimal128(10, 2)),
+        "when": pa.array([1_700_000_000_000_000_001, None], pa.timestamp("ns", "Europe/Oslo")),
+        "team": pa.array(["x", "y"]).dictionary_encode(),
+        "none": pa.array([None, None], pa.string()),
+        "tags": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int16())),
+        "about": pa.array([{"a": 1, "b": None}, {"a": 2, "b": None}], pa.struct({"a": pa.int8(), "b": pa.bool_()})),
+    }
+    parquet.write_table(pa.table(columns), "in.parquet")
+    table = classifier.predict("in.parquet", out="out.parquet")
+    assert parquet.read_table("out.parquet").select(list(columns)).equals(parquet.read_table("in.parquet"))
+    assert (table.small.dtype, table.id[0], list(table.prediction)) == ("int8", 2**63 + 1, ["is_a", "is_b"])
+    frame = pd.DataFrame({"text": ["aaaa"], "team": pd.Categorical(["x"]), "when": pd.Timestamp(2026, 1, 2)})
+    classifier.predict(frame, out="frame.parquet")
+    assert pd.read_parquet("frame.parquet")[list(frame)].equals(frame)
+
+
+@pytest.mark.parametrize("out", READ)
+def test_characters_that_a_format_cannot_hold_stop_nothing(classifier, out):
+    classifier.predict([{"text": "aaaa", "note": "a\ufffe\uffff\x00\ud83db"}], out=f"out.{out}")
+    content = json.loads(Path("out.jsonl").read_text()) if out == "jsonl" else READ[out](f"out.{out}").iloc[0]
+    assert content["prediction"] == "is_a"
+
+
+def test_each_layout_of_a_mixed_folder_is_asked_as_it_was_trained(tiny, monkeypatch):
+    def write(name, rows):
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return name
+
+    layouts = [
+        [{"body": f"Part {n} is lost.", "question": "Which?", "answer": "ab"[n % 2]} for n in range(8)],
+        [{"instruction": "Sort it.", "input": f"Part {n}", "output": "ab"[n % 2]} for n in range(8)],
+        [{"prompt": f"Is {n} even?", "response": "ab"[n % 2]} for n in range(8)],
+    ]
+    Path("rows").mkdir()
+    for number, rows in enumerate(layouts):
+        write(f"rows/{number}.jsonl", rows)
+    run = ftnb.train(model=tiny, data="rows", train={"steps": 1}, run={"report_time": 0})
+    asked = []
+    monkeypatch.setattr(
+        _predict, "choose_labels", lambda _, prompts, __: [asked.append(ids) or ("a", 1.0) for ids in prompts]
+    )
+    unanswered = [dict(list(rows[0].items())[:-1]) for rows in layouts]
+    for row in unanswered:
+        run.predict([row])
+    run.predict(unanswered)
+    formatter = ftnb.ChatFormatter.load(run.result)
+    prompts = ["Part 0 is lost.\n\nWhich?", "Sort it.\n\nPart 0", "Is 0 even?"]
+    assert asked == [formatter.prompt_ids(prompt) for prompt in prompts] * 2
+    with pytest.raises(ftnb.InputError, match="'body', but there is no such column"):
+        run.predict([{"question": "Which?"}])

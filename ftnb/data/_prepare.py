@@ -306,6 +306,7 @@ def prepare_data(
     groups, counts = _tokens(sources, data, encoding, limit)
     # Options that every row has are the trained ones, and so are those of any later prompt.
     formatter._use_defaults(formatter._taken(counts.template_options or {}))
+    data = data.model_copy(update={"template_options": data.template_options | formatter._defaults})
     if any(entry.weight != 1 for entry in data.entries()):
         groups = groups.weighted([entry.weight for entry in data.entries()])
     own_sources, own, own_counts = list[Source](), None, RowCounts()

@@ -11,7 +11,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import date, time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -49,22 +49,25 @@ def _write_csv(path: Path, columns: list[str], rows: Rows, delimiter: str = ",")
         writer.writerow(map(inert, columns))
         writer.writerows([inert(row.get(name)) for name in columns] for row in rows())
 
+# %% ../../nbs/data/07_writers.ipynb #379188eb
+_NOT_IN_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
 # %% ../../nbs/data/07_writers.ipynb #3e12b1c9
 def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
 
     def cell_of(value: Any) -> Any:
         if isinstance(value, TypedCell):
             (cell := WriteOnlyCell(sheet, value.value)).number_format = value.number_format
-        elif isinstance(value, datetime) and not value.tzinfo:
+        elif isinstance(value, date | time) and not getattr(value, "tzinfo", None):
             cell = WriteOnlyCell(sheet, value)
         elif value in (None, "") or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e15):
             cell = WriteOnlyCell(sheet, None if value == "" else value)
         else:
             if len(text := _as_text(value)) > 32767:
                 raise InputError("A cell has more than the 32,767 characters that a workbook can hold. Write a .csv.")
-            cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", text))
+            cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub("\ufffd", text))
             cell.data_type = "s"  # or one that begins with = would be a formula
         return cell
 
@@ -85,6 +88,10 @@ def _write_json_lines(path: Path, _columns: list[str], rows: Rows) -> None:
             values = {name: None if _is_no_number(cell) else cell_value(cell) for name, cell in row.items()}
             file.write(json.dumps(values, ensure_ascii=False, default=_in_words) + "\n")
 
+# %% ../../nbs/data/07_writers.ipynb #be078e53
+def _as_valid_text(cell: Any) -> str:
+    return _as_text(cell).encode(errors="backslashreplace").decode()  # half of an emoji isn't UTF-8
+
 # %% ../../nbs/data/07_writers.ipynb #f3127659
 def _write_parquet(path: Path, columns: list[str], rows: Rows) -> None:
     import pyarrow
@@ -100,13 +107,13 @@ def _write_parquet(path: Path, columns: list[str], rows: Rows) -> None:
         try:
             both = [pyarrow.schema({name: kind}) for kind in (kinds[name], pyarrow.array(map(cell_value, cells)).type)]
             kinds[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
-        except (pyarrow.ArrowException, OverflowError):
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):
             mixed.add(name)
     mixed |= {name for name, kind in kinds.items() if "struct<>" in str(kind)}  # Parquet has no empty object
     schema = pyarrow.schema(kinds | dict.fromkeys(mixed, pyarrow.string()))
     with parquet.ParquetWriter(path, schema) as writer:
         for chunk in chunks():
-            typed = {name: list(map(_as_text if name in mixed else cell_value, chunk[name])) for name in columns}
+            typed = {name: list(map(_as_valid_text if name in mixed else cell_value, chunk[name])) for name in columns}
             writer.write_table(pyarrow.table(typed, schema=schema))
 
 # %% ../../nbs/data/07_writers.ipynb #1b07367a

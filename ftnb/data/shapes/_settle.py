@@ -113,7 +113,7 @@ def changes(before: DataSettings, after: DataSettings) -> dict[str, Any]:
     "The settings that say how files are read, where `after` has another value, by their dotted keys."
 
     def flat(data: DataSettings) -> dict[str, Any]:
-        values = data.model_dump(include={"path", "eval_path", "image_size", *Reading.model_fields})
+        values = data.model_dump(include={"path", "eval_path", "image_size", "template_options", *Reading.model_fields})
         columns = {f"data.columns.{meaning}": name for meaning, name in values.pop("columns").items()}
         return dict(
             sorted(
