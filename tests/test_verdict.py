@@ -38,7 +38,7 @@ def test_eval_gives_the_scores_and_asks_the_base_nothing_twice(classifier, ticke
         return replies(model, rows, *arguments, **options)
 
     monkeypatch.setattr(_evaluate, "replies", counting)
-    rows = [row | {"text": row["text"] + "!"} for row in tickets("abc", 3)]
+    rows = [row | {"text": row["text"] + row["text"][0] * 5} for row in tickets("abc", 3)]
     rows[4]["category"] = "is_c"
     first = classifier.evaluate(rows)
     assert sorted(map(len, asked))[8] < 50 < sorted(map(len, asked))[9] and len(asked) == 18  # bare, and with examples
@@ -51,7 +51,7 @@ def test_eval_gives_the_scores_and_asks_the_base_nothing_twice(classifier, ticke
 def test_mislabelled_training_rows_are_named(tiny, tickets):
     rows = [{"prompt": row["text"], "response": row["category"]} for row in tickets("abc", 40)]
     rows[30]["response"] = "is_b"
-    data = {"path": rows, "eval_path": [{"prompt": "aaa!", "response": "is_a"}]}
+    data = {"path": rows, "eval_path": [{"prompt": "aaaaaaa", "response": "is_a"}]}
     run = ftnb.train(model=tiny, data=data, run={"report_time": "1m"})
     (suspect,) = run.evaluate()["suspects"]["rows"]
     assert (suspect["row"], suspect["wanted"], suspect["after"]) == ("line 31", "is_b", "is_a")
@@ -152,7 +152,7 @@ def test_one_text_for_every_prompt_is_not_better():
 
 
 @pytest.mark.parametrize(("report_time", "compared"), [("60s", range(8, 32)), ("auto", [32])])
-def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, tickets, monkeypatch, report_time, compared):
+def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, monkeypatch, report_time, compared):
     clock = SimpleNamespace(now=0.0)
     replies = _evaluate.replies
 
@@ -165,7 +165,8 @@ def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, tickets, m
     monkeypatch.setattr(_evaluate, "replies", crowded)
     for module in (_evaluate, _rounds):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    data = {"path": tickets("abc", 80), "columns": {"prompt": "text", "response": "category"}, "eval_size": 90}
+    rows = [{"prompt": f"{number} {sign * 5}", "response": f"is_{sign}"} for number in range(80) for sign in "abc"]
+    data = {"path": rows, "eval_size": 90}
     run = ftnb.train(model=tiny, data=data, train={"steps": 60, "lr": 3e-3}, run={"report_time": report_time})
     report = json.loads((run.path / "report.json").read_text())
     count = report["scores"]["compared"]
