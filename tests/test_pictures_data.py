@@ -201,7 +201,7 @@ def test_pictures_as_phones_and_scanners_save_them(prepared):
         content(upright.convert("CMYK"), "JPEG", quality=100),
         content(deep, "TIFF"),
     ]
-    data = prepared([{"image": {"bytes": one}, "label": "flag"} for one in saved])
+    data = prepared([{"image": {"bytes": one}, "label": f"flag {n % 2}"} for n, one in enumerate(saved)])
     for example in sequences_in(data.train):
         seen = Image.open(data.pictures.file(*keys_in(example.ids)))
         assert seen.size == (32, 64) and np.abs(np.asarray(seen, int) - np.asarray(upright)).max() < 16

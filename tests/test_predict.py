@@ -305,5 +305,11 @@ def test_each_layout_of_a_mixed_folder_is_asked_as_it_was_trained(tiny, monkeypa
     formatter = ftnb.ChatFormatter.load(run.result)
     prompts = ["Part 0 is lost.\n\nWhich?", "Sort it.\n\nPart 0", "Is 0 even?"]
     assert asked == [formatter.prompt_ids(prompt) for prompt in prompts] * 2
-    with pytest.raises(ftnb.InputError, match="'body', but there is no such column"):
-        run.predict([{"question": "Which?"}])
+    assert run.generate(unanswered[:1], max_new_tokens=8) == run.generate(prompts[:1], max_new_tokens=8)
+    for ask in (run.predict, run.generate):
+        with pytest.raises(ftnb.InputError, match="'body', but there is no such column"):
+            ask([{"question": "Which?"}])
+    asked.clear()
+    Path(run.path, "ftnb-data", "readings.json").unlink()  # as format 2 first stored its runs
+    run.predict(unanswered[:1])
+    assert asked == [formatter.prompt_ids(prompts[0])]

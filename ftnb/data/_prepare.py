@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from tqdm import tqdm
 
 from .._cache import cache_root, cached, digest
 from .._errors import InputError, Notify
-from ..config._data import DataSettings, Reading
+from ..config._data import Columns, DataSettings, Reading
 from ._audit import Audit
 from ._auditing import DataRefused, audit_groups, refusal
 from ._encode import Encoding, RowCounts, encode_rows
@@ -145,6 +146,21 @@ def _tokens(sources: list[Source], data: DataSettings, encoding: Encoding, max_l
     folder = cached(cache_root(data) / "tokens" / key, build, is_current)
     return Groups(folder), RowCounts(**json.loads((folder / "counts.json").read_bytes()))
 
+# %% ../../nbs/data/06_prepare.ipynb #cee39803
+def _spelled_out(layout: dict[str, str], settled: Sequence[Reading]) -> Reading:
+    "The reading that asks for the columns in `layout`, which one of the `settled` readings gave."
+    columns = {"context": "none", "system": "none"}
+    columns |= {meaning: name for reading in settled for meaning, name in reading.columns if name == "none"}
+    columns |= {
+        meaning: name for meaning, name in layout.items() if meaning in Columns.model_fields and meaning != "id"
+    }
+    built = {}
+    for meaning in ("prompt", "response"):
+        patterns = {str(pattern): pattern for pattern in map(attrgetter(meaning), settled) if pattern}
+        if columns.get(meaning) in patterns:
+            built[meaning] = patterns[columns.pop(meaning)]
+    return Reading(columns=Columns(**columns), **built)
+
 # %% ../../nbs/data/06_prepare.ipynb #a9d4c602
 @dataclass(frozen=True)
 class PreparedData:
@@ -163,18 +179,12 @@ class PreparedData:
     layouts: list[dict[str, str]] = field(default_factory=list)  # each set of columns that its rows were read from
 
     @property
-    def prompt_readings(self) -> list[Reading]:
-        "Each way in which the prompts were built from columns."
-        built = {source.settings.prompt for sources in self.sources.values() for source in sources}
-        readings = []
-        for layout in self.layouts:
-            columns = {meaning: layout.get(meaning) for meaning in ("prompt", "messages", "tools", "images")}
-            columns |= {meaning: layout.get(meaning, "none") for meaning in ("context", "system")}
-            prompt = columns.pop("prompt") if columns["prompt"] in built else None
-            reading = Reading(prompt=prompt).with_columns(**columns)
-            if reading not in readings and layout.keys() & {"prompt", "messages"}:
-                readings.append(reading)
-        return readings
+    def readings(self) -> list[Reading]:
+        "Each way in which chats were made from columns, with every column named."
+        settled = [source.settings.reading for sources in self.sources.values() for source in sources]
+        chats = [layout for layout in self.layouts if layout.keys() & {"prompt", "messages"}]
+        readings = [_spelled_out(layout, settled) for layout in chats]
+        return list({repr(reading): reading for reading in readings}.values())
 
     @property
     def formatter(self) -> ChatFormatter:

@@ -47,7 +47,7 @@ from ftnb.evaluation._trained_rows import (
     to_replay,
     with_replay,
 )
-from ..inference._prompts import EvalPrompt, bare_case, cases_in, other_data
+from ..inference._prompts import READINGS, EvalPrompt, bare_case, cases_in, other_data, trained_readings
 from ..inference._saved import config_for, saved_formatter, saved_model, spec_for
 from ..models._adapters import adapter_tokens
 from ..models._tokenizer import encoding_for, load_encoding
@@ -154,16 +154,15 @@ def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 # %% ../../nbs/evaluation/01_held_out.ipynb #6887e70a
 def keep_data(folder: RunFolder, config: Config, data: PreparedData) -> Config:
     "Writes the folder unless it is there, and returns `config` with the paths to store."
-    fileless, seen = _fileless(config), TrainedPrompts.of(data.train, config.data)
+    fileless = _fileless(config)
+    run = _earlier_run(config)
+    seen = TrainedPrompts.of(data.train, config.data).including(_seen(run)[0] if run else None)
 
     def write(draft: Path) -> None:
         _write_lines(draft / "held-out.jsonl", map(asdict, data.held_out))
         _write_lines(draft / "prompts.jsonl", map(asdict, cases_in(data)))
-        before = _seen(run)[0] if (run := _earlier_run(config)) else None
-        np.save(
-            draft / "seen.npy",
-            np.union1d(seen.keys, before.keys) if before and before.split_key == seen.split_key else seen.keys,
-        )
+        np.save(draft / "seen.npy", seen.keys)
+        (draft / READINGS).write_text(json.dumps([reading.model_dump() for reading in data.readings]))
         training = _training(config, data)
         _write_lines(draft / "trained.jsonl", map(asdict, training.rows))
         _write_lines(draft / "earlier.jsonl", map(asdict, training.earlier))
@@ -325,7 +324,8 @@ def held_out_in(folder: RunFolder, path: Any, most: int, notify: Notify) -> Held
     found, seen = {}, _seen(folder)
     for objective in dict.fromkeys(["sft", config.objective]):
         try:
-            found[objective] = _unseen(other_data(config.data, path, saved_encoding(folder, objective)), *seen)
+            data = other_data(config.data, path, saved_encoding(folder, objective), trained_readings(folder))
+            found[objective] = _unseen(data, *seen)
         except InputError:
             if objective == config.objective and not found:
                 raise

@@ -80,30 +80,30 @@ def _suitable(source: Source, readings: Sequence[Reading]) -> list[Reading]:
         require_columns(readings[0], records)
     return []
 
-# %% ../../nbs/evaluation/13_input_table.ipynb #47db52be
+# %% ../../nbs/evaluation/13_input_table.ipynb #c1548eb2
 def _readings(
-    source: Source, names: list[str], trained: DataSettings, training: Training, column: str | None
+    source: Source, names: list[str], like: Sequence[Reading], training: Training, column: str | None
 ) -> list[Reading]:
     "The ways to make prompts of the rows of `source`, whose columns are `names`."
-    has_layouts = len(training.readings) > 1
-    readings = [Reading(**reading) for reading in training.readings] if has_layouts else trained.readings()
-    images = readings[0].columns.images
+    images = like[0].columns.images
     if column and images:
         readings = _suitable(source, [Reading(columns=Columns(prompt=column, images=images))])
     elif column:
         readings = []
     else:
-        readings = _suitable(source, readings)
+        readings = _suitable(source, like)
     if not readings:
-        columns = training.columns or trained.columns.model_dump(exclude_none=True)
+        columns = training.columns or like[0].columns.model_dump(exclude_none=True)
         readings = [Reading(columns=_prompt_columns(names, columns, column))]
-    return [_with_pictures(source, reading, trained) for reading in readings]
+    return [_with_pictures(source, reading) for reading in readings]
 
-# %% ../../nbs/evaluation/13_input_table.ipynb #6a04c2a3
-def _with_pictures(source: Source, reading: Reading, trained: DataSettings) -> Reading:
+# %% ../../nbs/evaluation/13_input_table.ipynb #3b7e3319
+def _with_pictures(source: Source, reading: Reading) -> Reading:
     if reading.columns.images is not None:
         return reading
-    if trained.image_size != "auto":  # a run that had pictures has their size, even if they were inside messages
+    if (
+        source.settings.image_size != "auto"
+    ):  # a run that had pictures has their size, even if they were inside messages
         seeing = with_own_pictures(source, reading.with_columns(images="image"))
         if "images" not in lacking(seeing, first_records(source)):
             return seeing
@@ -198,9 +198,10 @@ def _copy(table: InputTable, position: int, label: str, notify: Notify) -> tuple
             shutil.copyfileobj(original, file)
     return list(written), list(named)
 
-# %% ../../nbs/evaluation/13_input_table.ipynb #1b6c1712
+# %% ../../nbs/evaluation/13_input_table.ipynb #fbaae7a7
 def read_table(
     trained: DataSettings,
+    like: Sequence[Reading],
     training: Training,
     path: Any,
     scratch: Path,
@@ -208,7 +209,7 @@ def read_table(
     column: str | None = None,
     sheet: str | None = None,
 ) -> InputTable:
-    "The rows of `path`, for a run with the settings `trained`. They are kept in the folder `scratch`."
+    "The rows of `path`, read `like` those of a run with the settings `trained`, and kept in the folder `scratch`."
     # The run's names are what the header is found by.
     hints = {"columns": trained.columns.model_dump() | {"prompt": column}, "prompt": None} if column else {}
     table = InputTable(find_sources(other_file(trained, path, sheet=sheet, template="auto", **hints), notify), scratch)
@@ -227,7 +228,7 @@ def read_table(
         if written:
             # A column with no name is a note, unless the run or the caller knows it by its number.
             names = [name for name in named if name in [*written, column, *training.columns.values()]]
-            table.readings[position] = _readings(source, names, trained, training, column)
+            table.readings[position] = _readings(source, names, like, training, column)
         if source.identity() != identity:
             raise InputError(f"{source} changed while it was being read. Start again once it is saved.")
     if not table.count:

@@ -35,6 +35,7 @@ from ._input_table import InputTable, read_table
 from ._journal import Journal, journal_for, writing
 from ._reasoning import with_reasoning
 from ..inference._generate import replies
+from ..inference._prompts import trained_readings
 from ..inference._saved import saved_formatter, saved_model, spec_for, trained_model
 from ..models.families._family import positions
 from ..run._folder import RunFolder
@@ -126,6 +127,9 @@ class Predictions:
     def columns(self) -> list[str]:
         return self.table.columns + self.added
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.columns, self.rows))
+
     def _pairs(self) -> Iterator[list[Any]]:
         with self.pairs.open() as file:
             yield from map(json.loads, file)
@@ -213,7 +217,9 @@ def predicted(
                 "The run's data is no longer at hand, so any labels aren't known, and the answers are generated freely."
             )
         with writing(scratch):
-            table = read_table(folder.config().data, training, path, scratch, notify, column, sheet)
+            table = read_table(
+                folder.config().data, trained_readings(folder), training, path, scratch, notify, column, sheet
+            )
         if target.exists() and any(target.samefile(source.local()) for source in table.sources):
             raise InputError(
                 f"{target} is the file to predict, and a copy can't hold all that it may. Give another name."

@@ -15,7 +15,7 @@ from ..data.chat._formatter import ChatFormatter
 from ..data.chat._replies import Reply, parser_for
 from ..data.readers._records import RowError
 from ._generate import Completion, Prompt, Streamer, replies
-from ._prompts import prompts_in
+from ._prompts import prompts_in, trained_readings
 from ._saved import saved_formatter, saved_model, trained_model
 from ..models._load import Model
 from ..run._folder import RunFolder
@@ -50,7 +50,7 @@ def _prompts(
         return [(prompt, None, None) for prompt in prompts]
     if not os.path.exists(path := os.path.expanduser(prompts)):  # noqa: PTH110, PTH111 (it may be too long a name)
         raise InputError(f"There is no file {path[:80]}. To ask one question, put it in a list or use chat.")
-    return prompts_in(folder.config().data, path, formatter._pictures)
+    return prompts_in(folder.config().data, path, formatter._pictures, trained_readings(folder))
 
 # %% ../../nbs/inference/04_chat.ipynb #1c7a8333
 def generate(

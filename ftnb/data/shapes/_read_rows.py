@@ -69,6 +69,10 @@ def like_training(source: Source, readings: Sequence[Reading], needs_answers: bo
             if not (layout and "response" in layout.columns):
                 require_columns(reading, records)
         return rest
+    if len(readings) > 1:
+        for reading in readings:
+            if reading.prompt and any(lookup(plain[0].cells, name) for name in reading.names()["prompt"]):
+                require_columns(Reading(prompt=reading.prompt), plain)
     built = [reading.names()["prompt"] if reading.prompt else [] for reading in readings]
     layout = RowReader(DataSettings()).layout_of(plain[0])
     if all(built) and not (
