@@ -59,6 +59,8 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'ftnb' has no attribute {name!r}")
+    if name != "InputError":  # a program must be able to catch what the check raises
+        _import_module("ftnb._stale").require_current_libraries()
     return getattr(_import_module(f"ftnb.{_HOMES[name]}"), name)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ._errors import InputError
+from ._errors import FetchError
 from .config._data import DataSettings
 
 # %% ../nbs/03_cache.ipynb #41e5ce91
@@ -67,7 +67,7 @@ def cached(folder: Path, build: Callable[[Path], None], is_current: Callable[[Pa
             if not (_is_whole(folder) and is_current(folder)):
                 _publish(folder, build)
     except OSError as error:
-        raise InputError(
+        raise FetchError(
             f"Can't write the cache in {folder.parent.parent}: {error.strerror or error}. "
             "Set data.cache_dir to a folder with room."
         ) from None
@@ -90,6 +90,6 @@ def file_digest(path: Path, root: Path, key: str = "data.path") -> str:
         if status.st_size < 2**24 or time.time() - status.st_ctime < 3:
             return read()
     except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check {key}.") from None
+        raise FetchError(f"Can't read {path}: {error.strerror}. Check {key}.") from None
     identity = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return (cached(root / "hashes" / digest(identity), remember) / "sha256").read_text()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, errors, try_to_load_from_cache
 
-from ._errors import InputError
+from ._errors import FetchError, InputError
 
 # %% ../nbs/02_hub.ipynb #f453af4f
 def expanded(name: str) -> str:
@@ -101,6 +101,18 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         yield error
         error = error.__cause__ or error.__context__
 
+# %% ../nbs/02_hub.ipynb #701364af
+def _may_pass(error: Exception) -> bool:
+    "Whether the cause is a dropped connection or a busy server."
+    for cause in _causes(error):
+        if isinstance(cause, errors.HfHubHTTPError):
+            return cause.response.status_code == 429 or cause.response.status_code >= 500
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return False
+        if {"TransportError", "ConnectionError", "TimeoutError"} & {kind.__name__ for kind in type(cause).__mro__}:
+            return True
+    return False
+
 # %% ../nbs/02_hub.ipynb #cabaf056
 def _hub_diagnosis(error: errors.HfHubHTTPError, name: str, key: str) -> str | None:
     is_data = key.startswith("data.")
@@ -159,8 +171,11 @@ def fetching(name: str, key: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if message := _diagnosis(error, name, key):
-            raise InputError(message) from None
-        raise
+        message = _diagnosis(error, name, key)
+        if message is None:
+            raise
+        if any(isinstance(cause, errors.RevisionNotFoundError) for cause in _causes(error)):
+            raise InputError(message) from None  # the hub has answered: that commit is gone
+        raise FetchError(message, _may_pass(error)) from None
     finally:
         retries.removeFilter(is_error)

@@ -163,8 +163,11 @@ class Config(Section):
     def replace(self, /, **changes: Any) -> Self:
         "A copy with some settings changed, as in `config.replace(train={'lr': 1e-4})`."
         own = self.model_dump(exclude_unset=True)
-        if self.model.name and merged({}, changes).get("model", {}).get("name", self.model.name) != self.model.name:
-            own["model"].pop("revision", None)  # it was the other model's
+        new_model = merged({}, changes).get("model", {})
+        for source, revision in (("name", "revision"), ("tokenizer", "tokenizer_revision")):
+            old_name = getattr(self.model, source)
+            if old_name and new_model.get(source, old_name) != old_name:
+                own["model"].pop(revision, None)  # it was the other repository's
         return type(self)(**merged(own, changes))
 
     def to_yaml(self) -> str:

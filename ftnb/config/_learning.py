@@ -40,6 +40,9 @@ class ModelSettings(Section):
         None, description="The hub model's commit, tag or branch. A run keeps to the commit that it began with."
     )
     tokenizer: Location | None = Field(None, description="Another id or folder for the tokenizer.")
+    tokenizer_revision: _Revision | None = Field(
+        None, description="That hub tokenizer's commit, tag or branch. A run keeps to the commit that it began with."
+    )
     quant: Literal["auto", Quant] = Field(
         "auto", description="How the frozen weights are stored. 4bit is NF4. auto takes the least lossy that fits."
     )

@@ -93,6 +93,7 @@ def explain(failure: ValidationError, schema: type[BaseModel]) -> str:
         elif not key:
             lines[key] = _remedy(error)
         else:
-            shown = "that" if key == "run.backup" else reprlib.repr(error["input"])  # an address may hold a password
+            is_address = key == "run.backup" or (key == "run.resume_from" and "://" in str(error["input"]))
+            shown = "that" if is_address else reprlib.repr(error["input"])  # an address may hold a password
             lines.setdefault(key, f"{key} can't be {shown}. {_remedy(error)}")
     return "\n".join(lines.values())

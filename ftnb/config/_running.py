@@ -38,6 +38,15 @@ def _address(value: str) -> str:
         )
     return value
 
+# %% ../../nbs/config/03_running.ipynb #40ecf652
+def _folder(value: str) -> str:
+    if re.match(r"[A-Za-z][\w+.:-]+://", value):
+        raise ValueError(
+            "It takes a folder on this machine, and an address belongs in run.backup. Set run.backup to the address "
+            "without its last part, and run.output to a folder of that name."
+        )
+    return value
+
 # %% ../../nbs/config/03_running.ipynb #cca4ebbf
 class RunSettings(Section):
     "Saving, pausing and reporting."
@@ -72,7 +81,9 @@ class RunSettings(Section):
     result_at_top: bool = Field(
         False, description="When training ends, also copy the result's files to the top of the run folder."
     )
-    resume_from: Location | None = Field(None, description="A checkpoint or run folder to carry on from.")
+    resume_from: Annotated[Location, AfterValidator(_folder)] | None = Field(
+        None, description="A checkpoint or run folder to carry on from."
+    )
     start_over: bool = Field(False, description="Discard the run in the output folder and begin again.")
     trackers: _Trackers = Field([], description="Where else to report: wandb, tensorboard.")
     project: str = Field("ftnb", description="The Weights & Biases project.")

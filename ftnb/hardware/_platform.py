@@ -98,15 +98,27 @@ def _secret(platform: Platform, name: str) -> str | None:
         return None
     return value.strip() if isinstance(value, str) else None
 
-# %% ../../nbs/hardware/01_platform.ipynb #4469531e
-def prepare_environment() -> None:
-    "Sets the caches and the allocator, and on Kaggle and Colab the secrets. Call it before torch computes."
+# %% ../../nbs/hardware/01_platform.ipynb #7da794c2
+def _secrets_wanted(platform: Platform, only_loading: bool) -> tuple[str, ...]:
+    if platform == "other" or "RANK" in os.environ:
+        return ()
+    if only_loading:
+        return ("HF_TOKEN",) if platform == "kaggle" else ()  # on Colab the hub asks for its token itself
+    return "HF_TOKEN", "WANDB_API_KEY"
+
+# %% ../../nbs/hardware/01_platform.ipynb #ca389fd3
+def prepare_environment(*, only_loading: bool = False) -> None:
+    """Sets the caches and the allocator, and on Kaggle and Colab the secrets. Call it before torch computes.
+
+    Asking for a secret can take a while, so `only_loading` asks for no more than a model's download needs.
+    """
     for cache, capacity in _KERNEL_CACHES.items():
         os.environ.setdefault(cache, capacity)
     os.environ.update(defaults := _defaults(os.environ, "huggingface_hub.constants" in sys.modules))
     if "PYTORCH_ALLOC_CONF" in defaults and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch._C._accelerator_setAllocatorSettings(defaults["PYTORCH_ALLOC_CONF"])  # it has read its environment
-    if (platform := platform_of(os.environ)) != "other" and "RANK" not in os.environ:
-        for name in ("HF_TOKEN", "WANDB_API_KEY"):
-            if name not in os.environ and (value := _secret(platform, name)):
-                os.environ[name] = value
+    platform = platform_of(os.environ)
+    for name in _secrets_wanted(platform, only_loading):
+        value = None if name in os.environ else _secret(platform, name)
+        if value:
+            os.environ[name] = value

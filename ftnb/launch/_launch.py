@@ -36,7 +36,7 @@ from ..kernels._attention import without_cudnn_attention
 from ._budget import within_budget
 from ._finish import finish
 from ._follow import run_ranks
-from ._job import Job, checked_job, would_continue
+from ._job import Job, checked_job, compare
 from ._ranks import gathering, require_one_run, shared_start
 from ._resolve import ResolvedRun, Widening, job_start, resolve, store
 from ..models._load import Model
@@ -63,7 +63,7 @@ def make_job(config: Config, hardware: Hardware) -> Job:
         ranks_to_start(config.fit, hardware)
     with process_group(config.fit, hardware) as (context, _):
         notify: Notify = say if context.is_main else lambda text: None
-        context.on_main(lambda: restore(config, runs_root(hardware), partial(would_continue, config, hardware), notify))
+        context.on_main(lambda: restore(config, runs_root(hardware), partial(compare, config, hardware), notify))
         return context.in_turns(lambda: checked_job(config, hardware, notify), turn=min(context.rank, 1))
 
 # %% ../../nbs/launch/06_launch.ipynb #b84d5d36

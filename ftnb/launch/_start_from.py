@@ -21,6 +21,7 @@ from ..config._config import Config
 from ..data.shapes._read_rows import read_rows
 from ..run._earlier import named_run
 from ..run._folder import RunFolder, open_run
+from ..run._record import RunRecord
 from ..run._sealed import SEAL, read_seal, sha256_of
 
 # %% ../../nbs/launch/01_start_from.ipynb #2d8751d4
@@ -34,6 +35,7 @@ class StartingAdapter:
     adapter: Path
     config: Config
     weights: str | None = None
+    record: RunRecord | None = None
 
     def fingerprint(self) -> str:
         "A hash of the adapter's weights, which must be those that were saved."
@@ -45,8 +47,22 @@ class StartingAdapter:
             raise InputError(f"{self.adapter / _WEIGHTS} is damaged. Copy it again, or start from a checkpoint.")
         return found
 
-# %% ../../nbs/launch/01_start_from.ipynb #2183e630
-_BEYOND_FTNB = ("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens", "use_qalora")
+# %% ../../nbs/launch/01_start_from.ipynb #cde5b1ee
+_BEYOND_FTNB = (
+    *("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens", "use_qalora"),
+    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+)
+
+# %% ../../nbs/launch/01_start_from.ipynb #6673a965
+_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+# %% ../../nbs/launch/01_start_from.ipynb #9b811ef3
+def _require_plain_init(place: Path, init: object) -> None:
+    if str(init).lower() not in _PLAIN_INITS:
+        raise InputError(
+            f"The adapter in {place} has init_lora_weights={init}, which changes its base's weights, so ftnb can't "
+            "train it further. Merge it into that base with peft's merge_and_unload, and name that as the model."
+        )
 
 # %% ../../nbs/launch/01_start_from.ipynb #a487d412
 def _peft_settings(place: Path) -> Config:
@@ -63,6 +79,7 @@ def _peft_settings(place: Path) -> Config:
     }
     if saved.get("peft_type") != "LORA":
         raise InputError(f"{place} holds a {saved.get('peft_type')} adapter, and ftnb trains LoRA. {merge}")
+    _require_plain_init(place, saved.get("init_lora_weights", True))
     patterns = [*(saved.get("rank_pattern") or ()), *(saved.get("alpha_pattern") or ())]
     if odd := [key for key in _BEYOND_FTNB if saved.get(key)] + ["rank_pattern"] * any(
         "experts" not in key for key in patterns
@@ -75,9 +92,9 @@ def _peft_settings(place: Path) -> Config:
     model = {"name": saved.get("base_model_name_or_path"), "revision": saved.get("revision")}
     return Config(model=model, lora=lora)
 
-# %% ../../nbs/launch/01_start_from.ipynb #2e22e9c7
-def starting_adapter(config: Config) -> StartingAdapter | None:
-    "What `preference.start_from` names, if it is set."
+# %% ../../nbs/launch/01_start_from.ipynb #b6abcb13
+def starting_adapter(config: Config, resumed: RunRecord | None = None) -> StartingAdapter | None:
+    "What `preference.start_from` names, if it is set. `resumed` is the run to carry on, if no folder holds it yet."
     if config.preference.start_from is None:
         return None
     place = Path(config.preference.start_from).expanduser().absolute()
@@ -94,10 +111,11 @@ def starting_adapter(config: Config) -> StartingAdapter | None:
         raise InputError(f"{saved} is a whole model, not an adapter. Set model.name={saved}, without start_from.")
     if not (saved / _WEIGHTS).is_file():
         raise InputError(f"{saved} has lost {_WEIGHTS}. Copy it again, or start from a checkpoint.")
-    if (own := named_run(config)) and own.adapter and sha256_of(saved / _WEIGHTS) != own.adapter:
+    resumed = resumed or named_run(config)
+    if resumed and resumed.adapter and sha256_of(saved / _WEIGHTS) != resumed.adapter:
         kept = run.path.glob(f"results/*/adapter/{_WEIGHTS}")  # the earlier run may have been extended since
-        saved = next((file.parent for file in kept if sha256_of(file) == own.adapter), saved)
-    return StartingAdapter(saved, run.config(), record.weights or record.config.model.name)
+        saved = next((file.parent for file in kept if sha256_of(file) == resumed.adapter), saved)
+    return StartingAdapter(saved, run.config(), record.weights or record.config.model.name, record)
 
 # %% ../../nbs/launch/01_start_from.ipynb #816a5a05
 _FIXED = (
@@ -113,13 +131,12 @@ _INHERITED = (
 def _inheriting(config: Config, then: Config, keys: list[str]) -> Config:
     "`config`, with the values of `then` for those of `keys` that it leaves at their defaults."
     values = {key: [attrgetter(key)(one) for one in (then, config, Config())] for key in keys}
-    return config.replace(
-        **{
-            key: old.model_dump() if key == "data.role_templates" else old
-            for key, (old, new, default) in values.items()
-            if new == default != old
-        }
-    )
+    inherited = {key: old for key, (old, new, default) in values.items() if new == default != old}
+    if "data.role_templates" in inherited:
+        inherited["data.role_templates"] = then.data.role_templates.model_dump()
+    if "model.tokenizer" in inherited and not config.model.tokenizer_revision:
+        inherited["model.tokenizer_revision"] = then.model.tokenizer_revision
+    return config.replace(**inherited)
 
 # %% ../../nbs/launch/01_start_from.ipynb #fd5c1681
 def _with_base_as_model(config: Config) -> Config:
@@ -134,16 +151,20 @@ def _with_base_as_model(config: Config) -> Config:
         if (whole := run.result()) is None:
             raise InputError(f"The run in {place} isn't finished. Finish it, or name one of its checkpoints/step-N.")
         writing = [key for key in _INHERITED if key.startswith("data.") or key == "model.tokenizer"]
-        return _with_columns(_inheriting(config.replace(model={"name": whole}), run.config(), writing), run.config())
+        return _with_columns(_inheriting(config.replace(model={"name": whole}), run.config(), writing), run.record())
     if config.preference.start_from:
         raise InputError("Both model.name and preference.start_from name an adapter to train further. Remove one.")
     return config.replace(model={"name": None}, preference={"start_from": place})
 
-# %% ../../nbs/launch/01_start_from.ipynb #c567516e
-def _with_columns(config: Config, then: Config) -> Config:
-    if config.objective == then.objective == "sft" and config.data.reading == Config().data.reading:
+# %% ../../nbs/launch/01_start_from.ipynb #123ac33c
+def _with_columns(config: Config, earlier: RunRecord | None) -> Config:
+    if earlier is None or config.data.reading != Config().data.reading:
+        return config
+    from ftnb.launch._reread import guessed_wrongly  # it imports torch, which reading the settings must not
+
+    if config.objective == earlier.config.objective == "sft" and not guessed_wrongly(earlier):
         with suppress(InputError):
-            same = config.replace(data=then.data.reading)
+            same = config.replace(data=earlier.config.data.reading)
             next(read_rows(same.data), None)
             return same
     return config
@@ -166,4 +187,4 @@ def with_starting_settings(config: Config) -> Config:
     config = _inheriting(config, then, [*_FIXED, *_INHERITED])
     if config.model.name == then.model.name and then.model.revision and not config.model.revision:
         config = config.replace(model={"revision": then.model.revision})
-    return _with_columns(config, then)
+    return _with_columns(config, earlier.record)

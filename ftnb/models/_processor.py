@@ -67,7 +67,7 @@ def pictures_for(model: ModelSettings, data: DataSettings, kept: Path | None = N
         if not (model.name and (sight := family_of(config := model_config(model, True, 0)).sight)):
             return None
         size, name = sight.size if data.image_size == "auto" else data.image_size, expanded(model.name)
-        revision = None if model.tokenizer else model.revision
+        revision = model.tokenizer_revision if model.tokenizer else model.revision
         tokenizer = load_tokenizer(model.tokenizer or name, "model.name", model.trust_remote_code, revision)
         processor, files = load_processor(sight, name, tokenizer, model.revision, size)
         return Processing(processor, config.image_token_id, size, files)

@@ -19,7 +19,7 @@ from typing import IO, Any
 from fsspec.core import url_to_fs
 
 from .._errors import InputError
-from ._sealed import SEAL, atomic_write, find_damage, read_seal
+from ._sealed import SEAL, atomic_write, find_damage, parsed_seal, read_seal
 
 # %% ../../nbs/run/14_backup_store.ipynb #09b26e7b
 def _require_private_bucket(address: str) -> None:
@@ -47,6 +47,7 @@ class BackupStore:
         if address.startswith("hf://"):
             _require_private_bucket(address)
         self.busy_until = 0.0  # by then, on `time.monotonic`, the write in hand should have ended
+        self._hashes: dict[str, str] = {}  # of the files that were sent or read back, so that each is read only once
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}".rstrip("/")
@@ -96,20 +97,63 @@ class BackupStore:
                 ):
                     self._fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
+    def _size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return int(self._fs.info(self._path(name))["size"])
+        return None
+
+    def _sha256(self, name: str) -> str:
+        digest = hashlib.sha256()
+        with self._fs.open(self._path(name)) as file:
+            for piece in iter(lambda: file.read(2**23), b""):
+                digest.update(piece)
+                self.busy_until = time.monotonic()
+        return digest.hexdigest()
+
+    def _damaged_files(self, folder: str, files: dict[str, Any]) -> list[str]:
+        "Those of a seal's `files` that are missing, cut or altered in `folder`."
+        self._fs.invalidate_cache()
+        damaged = []
+        for name, file in files.items():
+            path = f"{folder}/{name}"
+            if self._size(path) != file["bytes"]:
+                damaged.append(name)
+            elif self._hashes.get(path) != file["sha256"]:
+                self._hashes[path] = self._sha256(path)
+                if self._hashes[path] != file["sha256"]:
+                    damaged.append(name)
+        return damaged
+
+    def seal_of(self, folder: str) -> dict[str, Any] | None:
+        return parsed_seal(self.read(f"{folder}/{SEAL}") or b"")
+
+    def is_whole(self, folder: str) -> bool:
+        "Whether `folder` has a seal, and every file is as that says."
+        notes = self.seal_of(folder)
+        return notes is not None and not self._damaged_files(folder, notes["files"])
+
     def upload(self, local: Path, folder: str) -> None:
-        "Copies the sealed folder `local`, unless it is there."
+        "Makes `folder` a copy of the sealed folder `local`. Files that are there and whole aren't sent again."
+        sealed = (local / SEAL).read_bytes()
+        files: dict[str, Any] = json.loads(sealed)["files"]
+        is_sealed = self.read(f"{folder}/{SEAL}") == sealed
+        wanted = self._damaged_files(folder, files) if is_sealed else list(files)
+        if is_sealed and not wanted:
+            return
         with ExitStack() as opened:  # open files outlast their folder, should it be pruned meanwhile
-            sealed = (local / SEAL).read_bytes()
-            files: dict[str, Any] = json.loads(sealed)["files"]
-            is_there = (self._fs.exists(self._path(f"{folder}/{name}")) for name in files)
-            if self.read(f"{folder}/{SEAL}") == sealed and all(is_there):
-                return
-            sources = {name: opened.enter_context((local / name).open("rb")) for name in files}
-            self.remove(folder)
+            sources = {name: opened.enter_context((local / name).open("rb")) for name in wanted}
+            if not is_sealed:
+                self.remove(folder)
             for name, source in sources.items():
-                if self._copy(source, f"{folder}/{name}") != files[name]["sha256"]:
+                path = f"{folder}/{name}"
+                self._hashes.pop(path, None)
+                self._hashes[path] = self._copy(source, path)
+                if self._hashes[path] != files[name]["sha256"]:
                     raise DamagedCopy(f"{local / name} is not what was saved")
-        self.write(f"{folder}/{SEAL}", sealed)
+        for name in self._damaged_files(folder, files):
+            raise OSError(f"{folder}/{name} was cut short on its way")
+        if not is_sealed:
+            self.write(f"{folder}/{SEAL}", sealed)
 
     def download(self, folder: str, local: Path) -> None:
         "Replaces `local` by the sealed `folder`, once every file of that has been verified."

@@ -17,7 +17,7 @@ from typing import Any
 
 from ..config._config import Config, learning_settings
 from ._folder import RunFolder
-from ._record import RunRecord
+from ._record import READER, RunRecord
 
 # %% ../../nbs/run/07_identity.ipynb #d89522dc
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Identity:
     origin: str | None = None
     resolved: dict[str, list[Any]] = field(default_factory=dict)
     sampled: str | None = None  # `weights`, for a record that has only samples of them
+    reader: int = READER
 
     def stored(self) -> dict[str, Any]:
         "The fields that a record keeps."
@@ -59,6 +60,8 @@ def as_begun(config: Config, record: RunRecord) -> Config:
         del taken["train.steps"]
     if config.model.name != record.config.model.name:
         taken.pop("model.revision", None)
+    if config.model.tokenizer != record.config.model.tokenizer:
+        taken.pop("model.tokenizer_revision", None)
     return config.replace(**taken)
 
 # %% ../../nbs/run/07_identity.ipynb #3ca27749
@@ -89,7 +92,7 @@ def _shown(value: object) -> str:
 def changed_settings(record: RunRecord, config: Config) -> list[str]:
     "Each setting by which this call would learn something else than the run in `record`."
     old, new = (_essentials(one, bool(record.weights)) for one in (record.config, as_begun(config, record)))
-    free = {"model.precision", "model.revision"} | {
+    free = {"model.precision", "model.revision", "model.tokenizer_revision"} | {
         key for key in ("model.quant", "data.max_length") if new[key] == "auto"
     }
     keys = [key for key in new if key in old and key not in free and old[key] != new[key]]
