@@ -61,6 +61,26 @@ def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture
+def publish(monkeypatch, tmp_path):
+    """Makes a model the newest commit of owner/tiny, in an offline cache."""
+    import huggingface_hub
+
+    from ftnb.models._tiny import save_tiny
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub" / "models--owner--tiny"
+
+    def publish(commit, *names, **settings):
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        for name in ("main", *names):
+            (repository / "refs" / name).write_text(commit)
+        return save_tiny(repository / "snapshots" / commit, **settings)
+
+    return publish
+
+
 @pytest.fixture(scope="session")
 def sums(tmp_path_factory):
     """A JSONL file of 24 prompts and responses of uneven lengths."""

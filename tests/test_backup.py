@@ -16,6 +16,7 @@ import fsspec
 import huggingface_hub
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from transformers import AutoConfig
 
 import ftnb
 from ftnb import InputError
@@ -45,6 +46,15 @@ def weights(run):
 
 def backed_up(name="run"):
     return Path("backup", name, "adapter/adapter_model.safetensors").read_bytes()
+
+
+def copies_of(run):
+    wanted = weights(run)
+    return sum(file.read_bytes() == wanted for file in Path("backup").glob("*/adapter/adapter_model.safetensors"))
+
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def paused_at(step, config):
@@ -142,8 +152,9 @@ def test_a_run_that_was_started_over_stays_so_though_it_saved_nothing(settings):
 def test_a_folder_of_the_users_own_is_left_alone(settings, capsys):
     (mine := Path("backup/run/adapter/mine.bin")).parent.mkdir(parents=True)
     mine.write_text("mine")
-    assert ftnb.train(settings).status == "finished" and "aren't this run's" in capsys.readouterr().out
-    assert [file for file in Path("backup").rglob("*") if file.is_file()] == [mine]
+    run = ftnb.train(settings)
+    assert "is up to date" in capsys.readouterr().out and copies_of(run) == 1
+    assert [file for file in Path("backup/run").rglob("*") if file.is_file()] == [mine]
 
 
 def test_a_copy_whose_files_are_late_is_kept_until_they_come(settings, unbroken):
@@ -207,11 +218,141 @@ def test_another_runs_backup_is_never_replaced_unasked(settings):
     lose_the_disk()
     with pytest.raises(InputError, match=r"train\.lr was"):
         ftnb.train(slower)
-    ftnb.train(slower, run={"output": "other/run", "backup": None})
-    with pytest.raises(InputError, match="holds another run"):
-        ftnb.train(slower, run={"output": "other/run"})
-    assert backed_up() == before
-    assert before != weights(ftnb.train(slower, run={"start_over": True})) == backed_up()
+    run = ftnb.train(slower, run={"start_over": True})
+    assert before == backed_up() != weights(run) and copies_of(run) == 1
+
+
+@pytest.mark.parametrize("start_over", [False, True])
+def test_runs_whose_folders_have_one_name_each_come_back(settings, start_over):
+    calls = [settings.replace(run={"output": "a/run"})]
+    calls.append(settings.replace(train={"lr": 1e-3}, run={"output": "b/run", "start_over": start_over}))
+    for step, call in zip((3, 5), calls, strict=True):
+        paused_at(step, call)
+    shutil.rmtree("a"), shutil.rmtree("b")
+    runs = [ftnb.train(call) for call in calls]
+    assert [[start["step"] for start in run.metrics("start")] for run in runs] == [[0, 3], [0, 5]]
+    assert [copies_of(run) for run in runs] == [1, 1]
+
+
+def test_start_over_replaces_the_copy_of_its_own_folders_run_and_no_other(settings):
+    slower = settings.replace(train={"lr": 1e-3}, run={"start_over": True})
+    first = ftnb.train(settings)
+    ftnb.train(settings, run={"output": "elsewhere/run"})  # the same call, so it is given the same run
+    second = ftnb.train(slower, run={"output": "elsewhere/run"})
+    assert (copies_of(first), copies_of(second)) == (1, 1)
+    third = ftnb.train(slower, train={"lr": 3e-3})
+    assert (backed_up(), copies_of(second), len(list(Path("backup").iterdir()))) == (weights(third), 1, 2)
+
+
+def test_a_second_sweep_trains_its_own_runs(settings, sums):
+    Path("other.jsonl").write_text("".join(Path(sums).read_text().splitlines(keepends=True)[1:]))
+    for data in (sums, "other.jsonl"):
+        table = ftnb.sweep(settings.replace(data=data, train={"steps": 2}, run={"output": None}), {"train.lr": [1e-3]})
+        (run,) = map(ftnb.Run, table["path"])
+        assert (run.config.data.path, copies_of(run)) == (data, 1)
+
+
+@pytest.mark.parametrize("output", [None, "run"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 50)], ids=["missing", "cut"])
+def test_a_checkpoints_record_stands_in_for_the_backups_own(settings, output, damage):
+    config = settings.replace(run={"output": output})
+    name = paused_at(5, config).path.name
+    damage(Path("backup", name, "ftnb-run.json"))
+    lose_the_disk()
+    run = ftnb.train(config)
+    assert run.metrics("start")[-1]["step"] == 5 and backed_up(name) == weights(run)
+
+
+def test_weights_with_no_record_at_all_stop_a_new_launch(settings):
+    paused_at(5, settings)
+    for record in Path("backup").rglob("ftnb-run.json"):
+        record.unlink()
+    before = files_in("backup")
+    lose_the_disk()
+    with pytest.raises(InputError, match="If it is still syncing"):
+        ftnb.train(settings)
+    assert files_in("backup") == before
+    assert copies_of(ftnb.train(settings, run={"start_over": True})) == 1 and files_in("backup/run") == before
+
+
+@pytest.mark.parametrize("output", [None, "run"])
+@pytest.mark.parametrize("failing", ["hub", "store"])
+def test_a_server_error_is_tried_again_and_never_starts_the_run_afresh(settings, publish, monkeypatch, output, failing):
+    publish("a" * 40)
+    config = settings.replace(model="owner/tiny", run={"output": output})
+    paused_at(5, config)
+    lose_the_disk()
+    owner, name = (AutoConfig, "from_pretrained") if failing == "hub" else (LocalFileSystem, "cat_file")
+    working = getattr(owner, name)
+    failures = [503] * 100
+
+    def flaky(*arguments, **options):
+        if failures:
+            response = SimpleNamespace(status_code=failures.pop(), headers={}, request=SimpleNamespace(headers={}))
+            raise huggingface_hub.errors.HfHubHTTPError("Service Unavailable", response=response)
+        return working(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, flaky)
+    monkeypatch.setattr("ftnb._errors.time", SimpleNamespace(sleep=lambda seconds: None))
+    with pytest.raises(InputError, match=r"503|Service Unavailable"):
+        ftnb.train(config)
+    assert not Path("run").exists() and not Path("runs").exists()
+    failures[:] = [503]
+    assert ftnb.train(config).metrics("start")[-1]["step"] == 5 and not failures
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + b"!"], ids=["cut", "altered"])
+def test_damaged_files_are_sent_again(settings, damage):
+    paused_at(8, settings)
+    ftnb.train(settings)
+    whole = files_in("backup")
+    for file in Path("backup").rglob("*.safetensors"):
+        file.write_bytes(damage(file.read_bytes()))
+    ftnb.train(settings)
+    assert [file for file in whole if file.name != "metrics.jsonl" and file.read_bytes() != whole[file]] == []
+
+
+def test_cut_checkpoints_are_left_to_finish_syncing_while_the_run_is_backed_up(settings, unbroken):
+    paused_at(5, settings)
+    whole = files_in("backup/run/checkpoints/step-5")
+    for file in Path("backup/run/checkpoints").glob("*/adapter_model.safetensors"):
+        os.truncate(file, 100)
+    cut = files_in("backup/run/checkpoints")
+    lose_the_disk()
+    paused_at(1, settings)
+    assert cut.items() < files_in("backup/run/checkpoints").items()
+    assert Path("backup/run/checkpoints/step-1/ftnb-seal.json").exists()
+    for file, content in whole.items():
+        file.write_bytes(content)
+    run = ftnb.train(settings)
+    assert run.metrics("start")[-1]["step"] == 5 and weights(run) == weights(unbroken)
+    assert [step["loss"] for step in run.metrics()] == [step["loss"] for step in unbroken.metrics()]
+
+
+@pytest.mark.parametrize("output", [None, "run"])
+def test_a_run_that_another_machine_extended_stays_finished(settings, output, capsys):
+    config = settings.replace(run={"output": output})
+    run = ftnb.train(config)
+    before = weights(run)
+    run.path.rename("first-machine")
+    extended = weights(ftnb.train(config, train={"steps": 12}))
+    shutil.rmtree(run.path)
+    Path("first-machine").rename(run.path)
+    copy = files_in("backup")
+    capsys.readouterr()
+
+    again = ftnb.train(config)
+    assert (again.path, again.status, weights(again)) == (run.path, "finished", before)
+    assert "extended to 12 steps" in capsys.readouterr().out and files_in("backup") == copy
+    assert again.export(check=False).is_dir()
+    assert weights(ftnb.train(config, train={"steps": 12})) == extended
+
+
+@pytest.mark.parametrize("key", ["resume_from", "output"])
+def test_an_address_belongs_in_run_backup(settings, key):
+    with pytest.raises(InputError, match=r"run\.backup") as refusal:
+        ftnb.train(settings, run={key: "file://me:hunter2@/some/backup/run"})
+    assert "hunter2" not in str(refusal.value) and not Path("file:").exists()
 
 
 def test_a_backup_that_cant_be_read_stops_only_a_run_with_nothing_on_this_disk(settings, monkeypatch, capsys):

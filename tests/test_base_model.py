@@ -4,10 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub.constants
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -107,22 +106,6 @@ def test_a_moved_model_can_be_named_in_each_of_three_ways(cli):
     assert ftnb.Run("run").chat("Hi", max_new_tokens=4) == answer
 
 
-@pytest.fixture
-def publish(monkeypatch, tmp_path):
-    """Makes a model the newest commit of owner/tiny, in an offline cache."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "hub" / "models--owner--tiny"
-
-    def publish(commit, *names, **settings):
-        (repository / "refs").mkdir(parents=True, exist_ok=True)
-        for name in ("main", *names):
-            (repository / "refs" / name).write_text(commit)
-        return save_tiny(repository / "snapshots" / commit, **settings)
-
-    return publish
-
-
 @pytest.mark.parametrize("output", ["run", None])
 def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(publish, output):
     first = publish("a" * 40)
@@ -199,3 +182,51 @@ def test_opening_a_run_imports_no_reward_and_no_kernel(tiny):
     for use in [*uses(run), run._repr_html_]:
         use()
     assert not Path("sign").exists()
+
+
+@pytest.mark.parametrize("output", ["run", None])
+def test_a_hub_tokenizer_stays_at_the_commit_that_the_run_began_with(publish, tiny, output):
+    publish("a" * 40)
+    model = {"name": tiny, "tokenizer": "owner/tiny"}
+    run = train(model, output)
+    template = Path(publish("b" * 40), "chat_template.jinja")
+    template.write_text("Mind this: " + template.read_text())
+    for call in (model, run.config.model.model_dump()):
+        longer = train(call, output, steps=2)
+        assert (longer.path, longer.config.model.tokenizer_revision) == (run.path, "a" * 40)
+    assert train(str(run.path), "further").config.model.tokenizer_revision == "a" * 40
+    new = train(model, "new")
+    assert new.config.model.tokenizer_revision == "b" * 40
+    assert "Mind this" in (new.result / "chat_template.jinja").read_text()
+
+
+@pytest.mark.parametrize("base", ["run/model", "run/best", "run/checkpoints/step-1", "run/merged", "run", "link"])
+def test_a_run_never_replaces_its_own_base(tiny, base):
+    first = {"model": {"name": tiny, "precision": "fp32"}, "method": "full", "data": DATA, "train": {"steps": 1}}
+    run = ftnb.train(**first, run={"output": "run", "report_time": 0, "result_at_top": True})
+    run.export(check=False)
+    Path("link").symlink_to("run/model")
+    before = sorted(Path("run").rglob("*"))
+    for start_over in (False, True):
+        with pytest.raises(ftnb.InputError, match=r"would replace it\. Set run\.output to a new folder"):
+            ftnb.train(model=base, data=DATA, run={"output": "run", "start_over": start_over})
+    assert sorted(Path("run").rglob("*")) == before
+
+
+def test_a_base_of_the_users_own_may_live_in_the_run_folder():
+    train(save_tiny("run/base"))
+    run = ftnb.train(model="run/base", data=DATA, train={"steps": 2}, run={"output": "run", "start_over": True})
+    assert run.status == "finished" and Path("run/base/config.json").exists()
+
+
+@pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora", "gaussian", "orthogonal", "mica", False])
+def test_an_adapter_is_trained_further_only_if_its_init_left_the_base_alone(tiny, init):
+    stock = AutoModelForCausalLM.from_pretrained(tiny)
+    weight = stock.model.layers[0].self_attn.q_proj.weight.clone()
+    adapted = get_peft_model(stock, LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=init))
+    adapted.save_pretrained("adapter")
+    if torch.equal(weight, stock.model.layers[0].self_attn.q_proj.base_layer.weight):
+        assert loss_of(tiny, train("adapter", lr=1e-9).result) == pytest.approx(loss_of(tiny, "adapter"), abs=1e-5)
+    else:
+        with pytest.raises(ftnb.InputError, match=f"init_lora_weights={init}, which changes"):
+            train("adapter")

@@ -1,6 +1,7 @@
 """What a release stored must work in every later one. Add to these fixtures; never change them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -95,3 +96,74 @@ def test_format_1_resumes_with_a_text_models_names_and_with_experts_unpacked_at_
     run = ftnb.train(**call)
     assert (run.status, run.metrics("start")[-1]["step"]) == ("finished", 2)
     assert [event["loss"] for event in run.metrics()] == pytest.approx(unbroken, rel=1e-4)
+
+
+def _format_2(name):
+    shutil.copytree(FIXTURES / "format-1", ".", ignore=shutil.ignore_patterns("run"), dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    return json.loads(Path("runs.json").read_text())[name]
+
+
+def _base_has_moved(name):
+    settings = Path(name, "config.yaml")
+    settings.write_text(settings.read_text().replace("/tmp/format-2", str(Path.cwd())))
+
+
+@pytest.mark.parametrize("lost", ["run", "backup", "backup/run/checkpoints"])
+def test_format_2_resumes_from_its_folder_or_its_backup(lost):
+    stored = _format_2("run")
+    shutil.rmtree(lost)
+    run = ftnb.train(**stored["call"])
+    assert (run.status, run.metrics("start")[-1]["step"]) == ("finished", 2)
+    assert [event["loss"] for event in run.metrics()] == pytest.approx(stored["losses"], rel=1e-4)
+    assert [path.name for path in Path("backup").iterdir()] == ["run"] and Path("backup/run/adapter").is_dir()
+
+
+def test_format_1_is_backed_up_and_restored():
+    call, unbroken = _kind("dpo")
+    Path("backup").mkdir()
+    Path("dpo").rename("backup/dpo")  # a backup has the run folder's layout
+    run = ftnb.train(**call | {"run": call["run"] | {"backup": "backup"}})
+    assert run.metrics("start")[-1]["step"] > 0 and Path("backup/dpo/adapter").is_dir()
+    assert [event["loss"] for event in run.metrics()] == pytest.approx(unbroken, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["stray", "spans"])
+def test_a_run_that_was_misreading_its_data_opens_says_so_and_can_be_gone_on_from(name):
+    """One read UTF-8 as another encoding, for a stray byte. The other took a constant column for the answer."""
+    call = _format_2(name)["call"]
+    with pytest.raises(ftnb.InputError, match="misreading") as refusal:
+        ftnb.train(**call)
+    paused = ftnb.Run(name, model="model")
+    assert paused.status == "paused" and isinstance(paused.chat("Hello", max_new_tokens=2), str)
+    assert paused.evaluate(limit=0)["before"]["loss"] == pytest.approx(paused.metrics("eval")[0]["loss"], rel=1e-4)
+
+    weights = re.search(r"add model=(\S+) data\.replay=0", str(refusal.value))[1]
+    assert Path(weights) == paused.path / "checkpoints/step-2"
+    Path("mended.csv").write_text("question,answer\n" + "".join(f"What is {n}?,Un café {n}\n" for n in range(8)))
+    further = ftnb.Config(**call).replace(data={"path": "mended.csv", "replay": 0}, run={"output": "new"})
+    _base_has_moved(name)
+    run = ftnb.train(further, model=weights)
+    assert run.metrics("start")[0]["examples"] == 6
+    assert run.metrics("eval")[0]["loss"] != pytest.approx(
+        ftnb.train(further, run={"output": "bare"}).metrics("eval")[0]["loss"]
+    )
+
+
+def test_a_wrong_guess_is_not_handed_on_with_the_weights_unless_it_is_named():
+    call = _format_2("spans")["call"]
+    with pytest.raises(ftnb.InputError, match=r"add data\.columns\.prompt=text data\.columns\.response=answer and"):
+        ftnb.train(**call)
+    _base_has_moved("spans")
+    with pytest.raises(ftnb.InputError, match="accept"):
+        ftnb.train(model="spans/checkpoints/step-2", data={"path": "spans.jsonl", "replay": 0})
+    named = call["data"] | {"columns": {"prompt": "text", "response": "answer"}}
+    assert ftnb.train(**call | {"data": named}).metrics("start")[-1]["step"] == 2
+
+
+def test_a_misread_run_is_named_when_it_is_only_in_the_backup(capsys):
+    call = _format_2("stray")["call"]
+    Path("stray").rename("backup/stray")
+    with pytest.raises(ftnb.InputError):
+        ftnb.train(**call | {"run": call["run"] | {"backup": "backup"}})
+    assert "model=backup/stray/checkpoints/step-2" in capsys.readouterr().out

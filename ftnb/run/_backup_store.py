@@ -84,7 +84,7 @@ class BackupStore:
 
     def remove(self, folder: str) -> None:
         for name in (f"{folder}/{SEAL}", folder):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 self._fs.rm(self._path(name), recursive=True)
 
     def drop_broken_uploads(self, folder: str) -> None:
