@@ -76,6 +76,7 @@ class Run:
 
     def compare(self) -> Any:
         "A notebook panel that answers a prompt before and after training, side by side."
+        prepare_environment(only_loading=True)
         from ftnb.evaluation._compare import compare
 
         return compare(self._folder)
@@ -92,6 +93,7 @@ class Run:
 
         `images` are the pictures that the message is about: files, addresses or PIL images.
         """
+        prepare_environment(only_loading=True)
         from ftnb.inference._chat import about
 
         prompt = prompt if images is None or isinstance(prompt, dict) else about(prompt, images)
@@ -113,6 +115,8 @@ class Run:
         reasoning that the run learned.
         """
         from ftnb.evaluation._held_out import default_limit
+
+        prepare_environment(only_loading=True)
         from ftnb.inference._chat import generate
 
         has_rows = isinstance(prompts, list) and any(isinstance(row, dict) and "role" not in row for row in prompts)
@@ -137,6 +141,7 @@ class Run:
         `out` names a .csv, .xlsx, .jsonl or .parquet file to write too; then the same call carries on after a kill.
         `column` and `sheet` say where the prompts are, if that isn't clear.
         """
+        prepare_environment(only_loading=True)
         from pandas import DataFrame
 
         from ftnb.data._writers import cell_value
@@ -168,6 +173,7 @@ class Run:
         `data` is anything that `train` takes; by default, the run's held-out rows. `metric(answer, wanted)` returns a
         number, whose mean is reported. `report` names a new HTML file to write.
         """
+        prepare_environment(only_loading=True)
         from ftnb.evaluation._evaluate import evaluate
 
         path = None if data is None else self._as_path(data)
@@ -191,6 +197,7 @@ class Run:
         `dtype` is f16, bf16 or f32, or for a GGUF also q8_0, q4_k_m and the like. `original` merges a QLoRA adapter
         into the base as it was published, rather than as it was quantised for training.
         """
+        prepare_environment(only_loading=True)
         from ftnb.export._export import ExportSpec, export
 
         order = ExportSpec(to, dtype, original)

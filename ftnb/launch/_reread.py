@@ -12,6 +12,7 @@ from typing import Any
 
 from .._errors import FetchError, InputError
 from ..config._config import Config
+from ..data.readers._sources import require_data
 from ..data.shapes._settle import as_line
 from ..evaluation._held_out import config_data
 from ..run._identity import as_asked, as_begun
@@ -54,14 +55,20 @@ def require_same_reading(asked: Config, record: RunRecord) -> None:
         problem = f"its data is now refused:\n{error}"
     raise Misread(record, problem, _reading_as_begun(asked, record))
 
-# %% ../../nbs/launch/18_reread.ipynb #70648771
-def guessed_wrongly(record: RunRecord) -> bool:
-    "Whether the data of the run in `record` is as it was, and is no longer read as the run guessed."
+# %% ../../nbs/launch/18_reread.ipynb #b00b6a99
+def guessed_wrongly(record: RunRecord, further: Config) -> bool:
+    "Whether the data of the run in `record`, which `further` goes on from, is no longer read as that run guessed."
     guesses = _guesses(record)
-    if not guesses:
+    if record.reader >= READER or not guesses:
         return False
+    asked = record.config.replace(**{key: given for key, (given, _) in guesses.items()})
+    asked = asked.replace(model={"name": further.model.name}, data={"cache_dir": further.data.cache_dir})
     try:
-        require_same_reading(record.config.replace(**{key: given for key, (given, _) in guesses.items()}), record)
+        require_data(asked.data)
+    except InputError:  # it may have moved, and be the new run's data
+        asked = asked.replace(data=further.data.model_dump(include={"path", "eval_path"}))
+    try:
+        require_same_reading(asked, record)
     except Misread as misread:
         return bool(misread.as_begun)
     except FetchError:  # the earlier data is not at hand, and the new run doesn't need it

@@ -162,7 +162,7 @@ def _with_columns(config: Config, earlier: RunRecord | None) -> Config:
         return config
     from ftnb.launch._reread import guessed_wrongly  # it imports torch, which reading the settings must not
 
-    if config.objective == earlier.config.objective == "sft" and not guessed_wrongly(earlier):
+    if config.objective == earlier.config.objective == "sft" and not guessed_wrongly(earlier, config):
         with suppress(InputError):
             same = config.replace(data=earlier.config.data.reading)
             next(read_rows(same.data), None)
