@@ -9,6 +9,8 @@ import pytest
 import trl
 
 import ftnb
+from ftnb.run._identity import name_hash
+from ftnb.run._record import read_record
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -155,7 +157,7 @@ def test_a_wrong_guess_is_not_handed_on_with_the_weights_unless_it_is_named():
     with pytest.raises(ftnb.InputError, match=r"add data\.columns\.prompt=text data\.columns\.response=answer and"):
         ftnb.train(**call)
     _base_has_moved("spans")
-    with pytest.raises(ftnb.InputError, match="accept"):
+    with pytest.raises(ftnb.InputError, match="The columns are"):
         ftnb.train(model="spans/checkpoints/step-2", data={"path": "spans.jsonl", "replay": 0})
     named = call["data"] | {"columns": {"prompt": "text", "response": "answer"}}
     assert ftnb.train(**call | {"data": named}).metrics("start")[-1]["step"] == 2
@@ -167,3 +169,25 @@ def test_a_misread_run_is_named_when_it_is_only_in_the_backup(capsys):
     with pytest.raises(ftnb.InputError):
         ftnb.train(**call | {"run": call["run"] | {"backup": "backup"}})
     assert "model=backup/stray/checkpoints/step-2" in capsys.readouterr().out
+
+
+def test_a_misread_run_under_a_default_name_is_named_too(capsys):
+    call = _format_2("stray")["call"] | {"run": {"report_time": 0}}
+    record = read_record(Path("stray"))
+    Path("runs").mkdir()
+    place = Path("stray").rename(f"runs/model-stray-{name_hash(ftnb.Config(**call), record)}")
+    advice = f"model={place}/checkpoints/step-2 data.replay=0"
+    with pytest.raises(ftnb.InputError, match=advice):
+        ftnb.train(**call)
+    Path("stray.csv").write_bytes(Path("stray.csv").read_bytes().replace(b"\x92", b"'"))
+    assert ftnb.train(**call).path.name != place.name and advice in capsys.readouterr().out
+
+
+def test_a_run_of_format_1_still_answers_when_its_data_reads_differently():
+    shutil.copytree(FIXTURES / "format-1", ".", dirs_exist_ok=True)
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().partition("\n")[2])
+    with pytest.raises(ftnb.InputError, match=r"misreading(.|\n)*checkpoints/step-3 data\.replay=0"):
+        ftnb.train("run/config.yaml", model="model", data="rows.jsonl", run={"output": "run"})
+    run = ftnb.Run("run", model="model")
+    assert isinstance(run.chat("Hello"), str) and run.status == "paused" and "paused" in run._repr_html_().lower()
+    assert run.evaluate("rows.jsonl", limit=1)["answers"] and run.export(unfinished=True).is_dir()

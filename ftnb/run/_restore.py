@@ -22,7 +22,7 @@ from ._earlier import has_work
 from ._folder import BEST, RESULTS, RunFolder, ending
 from ._identity import name_stem
 from ._misread import Misread
-from ._record import RunRecord, checkpoints_in, write_record
+from ._record import RunRecord, checkpoints_in, record_file, write_record
 from ._sealed import SEAL, read_seal
 
 # %% ../../nbs/run/16_restore.ipynb #f3c011b7
@@ -218,11 +218,19 @@ def restore(config: Config, root: Path, compare: Compare, notify: Notify) -> Non
     if "://" not in address and (Path(address).expanduser() / output.name).resolve().is_relative_to(output.resolve()):
         raise InputError("run.backup would be the run folder itself, or lie in it. Name a folder on another disk.")
 
+    comparisons: dict[bytes, Comparison] = {}
+
+    def compare_once(record: RunRecord) -> Comparison:  # it reads the data, and asks the hub
+        key = record_file(record)
+        if key not in comparisons:
+            comparisons[key] = compare(record)
+        return comparisons[key]
+
     def attempt() -> None:
         with _reading(address) as store:
-            _restore_from(store, config, root, compare, notify)
+            _restore_from(store, config, root, compare_once, notify)
 
-    had_work = any(_local_runs(config, root, compare))
+    had_work = any(_local_runs(config, root, compare_once))
     try:
         with_retries(attempt)
     except _Unreadable as error:
