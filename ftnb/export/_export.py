@@ -26,6 +26,7 @@ from ._origin import is_outdated, keep_edits, source_of
 from ._projector import plan_projector
 from ._tensors import FLOAT_DTYPES, OnProgress, require_space, unheard
 from ._verify import CheckResult, verify
+from ..hardware._threads import share_cpu
 from ..inference._saved import finished_result, forget_models, saved_formatter, saved_model, spec_for
 from ..models._spec import ModelSpec
 from ..run._folder import RESULTS, RunFolder
@@ -147,6 +148,7 @@ def _build(
     folder: RunFolder, saved: Path, draft: Path, order: ExportSpec, check: bool, notify: Notify, on_progress: OnProgress
 ) -> list[str]:
     forget_models()  # merging needs room, on the GPU too
+    share_cpu()
     model = spec_for(folder, saved)
     formatter = saved_formatter(folder, saved)
     if order.to == "ollama":

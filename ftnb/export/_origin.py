@@ -10,7 +10,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..run._record import CONFIG, RECORD
+from ..run._folder import RECORD
+from ..run._record import CONFIG
 from ..run._sealed import find_damage, read_seal, sha256_of, unused, weights_id
 
 # %% ../../nbs/export/18_origin.ipynb #d4131a63

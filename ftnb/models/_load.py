@@ -27,11 +27,12 @@ from transformers.utils import logging as transformers_logging
 
 from .._errors import InputError
 from .._hub import expanded, fetching
+from ..hardware._threads import share_cpu
 from ..kernels._scaled import dense_weight, scale_products, widen_embeddings
 from ._adapters import adapter_tokens, add_adapters, load_adapter, untrained_tokens
 from ._experts import fill_experts, packable, scale_experts
 from ._portable import own_config, write_config
-from ._spec import ModelSpec, meta_model
+from ._spec import ModelSpec, meta_model, spared_modules
 from ._stored import LazyTensor, loaded_names, processor_files, stored_tensors, unpacked
 from ._towers import drop_towers, unloaded_weights, with_towers_only
 from .families._family import STACKS, stacked_experts
@@ -55,7 +56,10 @@ def no_progress_bars() -> Iterator[None]:
 # %% ../../nbs/models/08_load.ipynb #4f20829a
 def quantisation(spec: ModelSpec, shapes: PreTrainedModel) -> BitsAndBytesConfig:
     "bitsandbytes' settings for `4bit` or `8bit`."
-    spared = spec.family.unquantised_modules(shapes)
+    spared = spared_modules(shapes, spec)
+    if spec.published_quant:
+        changes = {"bnb_4bit_compute_dtype": spec.dtype, "llm_int8_skip_modules": spared}
+        return BitsAndBytesConfig(**spec.stored_quantisation | changes)
     if spec.quant == "8bit":
         # It would warn at every matrix product that it casts the input to fp16.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
@@ -104,7 +108,10 @@ def _from_pretrained(spec: ModelSpec, shapes: PreTrainedModel, device: torch.dev
     if spec.quant != "none" and not spec.published_quant:
         options["quantization_config"] = quantisation(spec, shapes)
     if not spec.unpacks:
-        config, options["trust_remote_code"] = copy.deepcopy(spec.architecture), spec.trust_remote_code
+        config = copy.deepcopy(spec.architecture)
+        options["trust_remote_code"] = spec.trust_remote_code
+        if spec.stored_as in ("4bit", "8bit"):
+            config.quantization_config["llm_int8_skip_modules"] = spared_modules(shapes, spec)
         return spec.family.loader(config).from_pretrained(source, config=config, revision=spec.revision, **options)  # type: ignore[no-any-return]
     tensors = {key: _Slice(lazy) for key, lazy in unpacked(stored_tensors(source, spec.revision))[0].items()}
     with suppress(OSError):
@@ -257,6 +264,8 @@ def load_model(
 
     A new adapter trains the embeddings of `new_tokens`, and of those `added_tokens` that have never been trained.
     """
+    if device.type == "cpu":
+        share_cpu()
     torch.manual_seed(seed)
     if trained and not spec.lora:
         return made_trainable(_pretrained(whole := spec.saved_in(trained), device, on_weight), whole)

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from ..hardware._machine import spare_ram, total_ram
 from ._callback import AsCallback
 from ._console import say
 from ..run._checkpoints import size_text
@@ -35,9 +36,8 @@ def _gpus(cuda: Any) -> list[dict[str, int]]:
 # %% ../../nbs/monitor/02_memory.ipynb #fc0c36df
 def read_memory(disk: str | os.PathLike[str] = ".") -> LogEntry:
     "A `memory` event, in bytes. It never imports torch: if nothing else has, no GPU is in use."
-    host = psutil.virtual_memory()
     reading = {"event": "memory", "gpus": _gpus(getattr(sys.modules.get("torch"), "cuda", None))}
-    sizes = {"ram_used": psutil.Process().memory_info().rss, "ram_free": host.available, "ram_total": host.total}
+    sizes = {"ram_used": psutil.Process().memory_info().rss, "ram_free": max(spare_ram(), 0), "ram_total": total_ram()}
     with suppress(OSError):
         sizes["disk_free"] = shutil.disk_usage(disk).free
     if (rank := os.environ.get("RANK", "")).isdigit():

@@ -16,7 +16,7 @@ from ..config._running import RunSettings
 from ..data._groups import Groups
 from ..hardware._machine import GIB, Hardware
 from ..hardware._named import peak_tflops
-from ..models._spec import DTYPES, weight_bytes
+from ..models._spec import DTYPES, quantised_bits, quantised_matrices, weight_bytes
 from ..models.families._known import decoder_layers
 from ..objectives._objective import Workload
 from ._memory import host_bytes
@@ -86,12 +86,17 @@ def hours(
 
 # %% ../../nbs/planner/08_costs.ipynb #c8ff532e
 def _download(shapes: PreTrainedModel, choice: Choice) -> int:
-    spec, stored = choice.setup.model, getattr(choice.setup.model.architecture, "quantization_config", None) or {}
+    spec = choice.setup.model
+    stored = spec.stored_quantisation
     dtype = shapes.config.dtype or shapes.config.get_text_config().dtype
     plain = 8 * (dtype.itemsize if isinstance(dtype, torch.dtype) else 2 if stored else 4)
-    bits = stored.get("bits") or {None: plain, "4bit": 4.127, "mxfp4": 4.25}.get(spec.stored_as, 8)
-    dimensions = {"mxfp4": [3], "fp8": [2, 3]}.get(str(spec.stored_as), [2])
-    packed = sum(p.numel() for layer in decoder_layers(shapes) for p in layer.parameters() if p.ndim in dimensions)
+    if spec.stored_as in ("4bit", "8bit"):
+        bits = quantised_bits(spec)
+        packed = sum(weight.numel() for weight in quantised_matrices(shapes, spec).values())
+    else:
+        bits = stored.get("bits") or {None: plain, "mxfp4": 4.25}.get(spec.stored_as, 8)
+        dimensions = {"mxfp4": [3], "fp8": [2, 3]}.get(str(spec.stored_as), [2])
+        packed = sum(p.numel() for layer in decoder_layers(shapes) for p in layer.parameters() if p.ndim in dimensions)
     return int(packed * bits + (shapes.num_parameters() - packed) * plain) // 8 * spec.pretrained
 
 # %% ../../nbs/planner/08_costs.ipynb #8ad50c54

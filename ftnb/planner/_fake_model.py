@@ -25,21 +25,23 @@ from transformers.quantizers import AutoHfQuantizer
 from ..kernels._offload import frozen_tables
 from ..models._experts import hold_packed
 from ..models._load import made_trainable, quantisation
-from ..models._spec import ModelSpec, meta_model, tower_bytes
+from ..models._spec import ModelSpec, meta_model, quantised_matrices, tower_bytes
 from ..models._towers import drop_towers
 from ..models.families._family import STACKS, stacked_experts
 from ..models.families._known import decoder_layers, family_of
 from ..scoring._probe import unusual_layers
 
-# %% ../../nbs/planner/01_fake_model.ipynb #be778375
-def _representatives(model: PreTrainedModel) -> list[int]:
+# %% ../../nbs/planner/01_fake_model.ipynb #53950c81
+def _representatives(model: PreTrainedModel, quantised: Iterable[Tensor] = ()) -> list[int]:
     "For each layer, the index of the one that stands for it."
     layers, first = decoder_layers(model), dict[object, int]()
     attention = family_of(model.config).layer_kinds(model)
+    packed = set(quantised)
     chosen = []
     for index, layer in enumerate(layers):
         switches = [value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool)]
-        kind = (*attention[index : index + 1], *switches, *((name, p.shape) for name, p in layer.named_parameters()))
+        weights = [(name, weight.shape, weight in packed) for name, weight in layer.named_parameters()]
+        kind = (*attention[index : index + 1], *switches, *weights)
         chosen.append(first.setdefault(kind, index) if 0 < index < len(layers) - 1 else index)
     return chosen
 
@@ -67,7 +69,9 @@ def _fake_scales(module: nn.Module, old: Any) -> list[Tensor]:
     vars(weight).update({name: value for name, value in vars(old).items() if name != "module"})
     if isinstance(module, Linear4bit):
         state, module.support_avx512bf16_for_cpu = old.quant_state, False
-        places = [(state, "offset"), *((each, name) for each in (state, state.state2) for name in ("absmax", "code"))]
+        places = [(state, "absmax"), (state, "code")]
+        if state.nested:
+            places += [(state, "offset"), (state.state2, "absmax"), (state.state2, "code")]
         dequantize = lambda: bnb.dequantize_4bit(weight.data, state)  # noqa: E731
     else:
         weight.CB, places = weight.data, [(weight, "SCB")]
@@ -108,7 +112,8 @@ class FakeModel:
         self.unusual_layers = unusual_layers(bare)
         self.layers = decoder_layers(bare)
         by_number = lora and re.search(r"\b\d+\b", str(lora.targets))  # then no two layers need be alike
-        self.representatives = list(range(len(self.layers))) if by_number else _representatives(bare)
+        quantised = quantised_matrices(bare, spec).values()
+        self.representatives = list(range(len(self.layers))) if by_number else _representatives(bare, quantised)
         for index, layer in enumerate(self.layers):
             if self.representatives[index] != index:
                 layer._modules.clear()
