@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..run._folder import RECORD
+from ..config._config import RECORD
 from ..run._record import CONFIG
 from ..run._sealed import find_damage, read_seal, sha256_of, unused, weights_id
 
