@@ -260,7 +260,7 @@ def test_parquet_keeps_its_types(classifier):
         "price": pa.array([Decimal("1.50"), None], pa.decimal128(10, 2)),
         "when": pa.array([1_700_000_000_000_000_001, None], pa.timestamp("ns", "Europe/Oslo")),
         "team": pa.array(["x", "y"]).dictionary_encode(),
-        "none": pa.array([None, None], pa.string()),
+        "empty": pa.array([None, None], pa.string()),
         "tags": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int16())),
         "about": pa.array([{"a": 1, "b": None}, {"a": 2, "b": None}], pa.struct({"a": pa.int8(), "b": pa.bool_()})),
     }

@@ -1,5 +1,6 @@
 """The options of real chat templates, from a file to every prompt that is written afterwards."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from transformers import AutoTokenizer
 
 import ftnb
 from ftnb.config._pairs import from_arguments
+from ftnb.evaluation import _predict
+from ftnb.inference import _chat
+from ftnb.inference._generate import replies
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 
 MARKERS = {
@@ -109,3 +113,23 @@ def test_the_system_prompt_is_text_as_it_would_be_in_a_row(tiny, system):
     assert (
         formatter.encode([*QUESTION, {"role": "assistant", "content": "Me."}])[0]["input_ids"][: len(wanted)] == wanted
     )
+
+
+def test_every_later_prompt_has_the_trained_options_or_its_rows_own(monkeypatch):
+    def recording(model, prompts, *arguments, **keywords):
+        asked.extend(re.search("Reasoning: (\\w+)", decode(ids))[1] for ids in prompts)
+        return replies(model, prompts, *arguments, **keywords)
+
+    first = trained(
+        model_with("gptoss"), path=[row | {"chat_template_kwargs": {"reasoning_effort": "low"}} for row in ROWS]
+    )
+    run = trained(str(first.path), path=[{"prompt": f"Who was {n}?", "response": f"It was {n}."} for n in range(8)])
+    asked = []
+    decode = AutoTokenizer.from_pretrained(run.result).decode
+    for module in (_chat, _predict):
+        monkeypatch.setattr(module, "replies", recording)
+    rows = [{"prompt": "Who?"}, {"prompt": "Who?", "chat_template_kwargs": {"reasoning_effort": "high"}}]
+    run.chat("Who?", max_new_tokens=1)
+    run.generate(rows, max_new_tokens=1)
+    run.predict(rows, max_new_tokens=1)
+    assert asked == ["low", "low", "high", "low", "high"]

@@ -144,15 +144,12 @@ class Run:
         prepare_environment(only_loading=True)
         from pandas import DataFrame
 
-        from ftnb.data._writers import cell_value
         from ftnb.evaluation._predict import predicted
 
         options: Any = {"column": column, "sheet": sheet, "max_new_tokens": max_new_tokens, "overwrite": overwrite}
-        with predicted(self._folder, self._as_path(data), out, say, **options) as (columns, rows):
-            table = DataFrame(([cell_value(row.get(name)) for name in columns] for row in rows()), columns=columns)
-        if isinstance(data, DataFrame):  # with its own index and types
-            return data.assign(**{name: table[name].to_numpy() for name in columns[len(data.columns) :]})
-        return table
+        frame = data if isinstance(data, DataFrame) else None
+        with predicted(self._folder, self._as_path(data), out, say, frame=frame, **options) as predictions:
+            return predictions.to_pandas()
 
     def _as_path(self, data: Any) -> Any:
         from ftnb.launch._arguments import to_config

@@ -113,6 +113,12 @@ def _answer_all(
             yield [pairs.get(key) or journal.earlier.get(key, (None, None)) for key in keys]
             bar.update(len(batch))
 
+# %% ../../nbs/evaluation/09_predict.ipynb #d520073c
+def _frame_value(cell: Any) -> Any:
+    value = cell_value(cell)
+    # pandas holds text as UTF-8, which half of an emoji isn't.
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
 # %% ../../nbs/evaluation/09_predict.ipynb #975c8e7e
 @dataclass(frozen=True)
 class Predictions:
@@ -126,9 +132,6 @@ class Predictions:
     @property
     def columns(self) -> list[str]:
         return self.table.columns + self.added
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.columns, self.rows))
 
     def _pairs(self) -> Iterator[list[Any]]:
         with self.pairs.open() as file:
@@ -158,7 +161,7 @@ class Predictions:
         typed = self._typed() if self.frame is None else None
         if typed is not None:
             return typed.to_pandas(integer_object_nulls=True)  # a float would round a long id
-        rows = ([cell_value(row.get(name)) for name in self.columns] for row in self.rows())
+        rows = ([_frame_value(row.get(name)) for name in self.columns] for row in self.rows())
         table = DataFrame(rows, columns=self.columns)
         if self.frame is None:
             return table

@@ -125,6 +125,7 @@ _FIXED = (
 _INHERITED = (
     *("model.name", "model.tokenizer", "model.quant", "model.quant_experts", "model.overrides"),
     *("data.template", "data.role_templates", "data.system", "data.system_marker", "data.image_size"),
+    "data.template_options",
 )
 
 # %% ../../nbs/launch/01_start_from.ipynb #897eb593
