@@ -34,8 +34,8 @@ from ftnb.data.shapes._rows import (
     Text,
     Tokens,
     messages_of,
-    require_question_last,
 )
+from .shapes._turns import require_question_last
 
 # %% ../../nbs/data/01_encode.ipynb #3ff83646
 class RowFinding(TypedDict):

@@ -61,7 +61,8 @@ def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
         if isinstance(value, TypedCell):
             (cell := WriteOnlyCell(sheet, value.value)).number_format = value.number_format
         elif isinstance(value, date | time) and not getattr(value, "tzinfo", None):
-            cell = WriteOnlyCell(sheet, value)
+            cell = WriteOnlyCell(sheet)
+            cell.value = value
         elif value in (None, "") or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e15):
             cell = WriteOnlyCell(sheet, None if value == "" else value)
         else:

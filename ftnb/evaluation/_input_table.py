@@ -166,7 +166,7 @@ class InputTable:
         "The rows as an Arrow table with the files' own types. None unless they are Parquet or Arrow, of one schema."
         import pyarrow
 
-        batches = []
+        batches: list[Any] = []
         for position in self.readings:
             kind = FORMATS.get(suffix(str(self.sources[position])))
             if kind not in _TYPED:
@@ -174,7 +174,11 @@ class InputTable:
             with (self.folder / f"{position}.original").open("rb") as file:
                 batches += arrow_batches(file, kind == "parquet")
         is_regular = all(batch.schema.equals(batches[0].schema) for batch in batches)
-        if not is_regular or sum(map(len, batches)) != self.count or batches[0].schema.names != self.columns:
+        if (
+            not is_regular
+            or sum(batch.num_rows for batch in batches) != self.count
+            or batches[0].schema.names != self.columns
+        ):
             return None
         return pyarrow.Table.from_batches(batches)
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['VERDICTS', 'Row', 'Conversation', 'PromptOnly', 'Rated', 'Preference', 'Text', 'Tokens', 'BadRow', 'as_tokens',
-           'require_question_last', 'listed_pictures', 'messages_of', 'RowReader']
+           'listed_pictures', 'messages_of', 'RowReader']
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #62dc260a
 import json
@@ -31,7 +31,15 @@ from ftnb.data.shapes._messages import (
     place_pictures,
 )
 from ._profile import is_picture
-from ._templated import untemplated
+from ftnb.data.shapes._turns import (
+    opening_of,
+    part_of_chat,
+    require_question_last,
+    side_of_pair,
+    turns_in,
+    with_stored_chats,
+    without_templates,
+)
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #0bcdcd0a
 @dataclass(kw_only=True)
@@ -134,102 +142,11 @@ def as_tokens(cells: dict[str, Any]) -> Tokens:
         ids, labels = ([item for item, real in zip(some, mask, strict=True) if real] for some in (ids, labels))
     return Tokens(ids, labels)
 
-# %% ../../../nbs/data/shapes/04_rows.ipynb #c9d9de8e
-def _turns(cells: dict[str, Any], meaning: str, role: str, data: DataSettings) -> list[Any]:
-    value = cells.get(meaning)
-    if value is None or isinstance(value, str):
-        return [{"role": role, "content": value}] if value and value.strip() else []
-    if isinstance(value, dict) and "messages" in value:
-        value = value["messages"]
-    items = value if isinstance(value, list) else [value]
-    if items and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in items):
-        return items
-    if isinstance(value, dict | list):
-        if getattr(data.columns, meaning) is None:
-            fix = f"To use it as JSON, name its column in data.columns.{meaning}."
-            raise RowError(f"the {meaning} is a list or an object", fix)
-        value = json.dumps(as_structure(value, meaning), ensure_ascii=False, default=str)
-    text = as_text(value, f"the {meaning}")
-    return [{"role": role, "content": text}] if text.strip() else []
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #69ffac20
-def _history(value: Any) -> list[Any]:
-    pairs = as_structure(value, "history") or []
-    if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
-        return pairs
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise RowError("history is not a list of [prompt, answer] pairs")
-    roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #357a238f
-def _conversation(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.lstrip()[:1] in "[{":
-        value = as_structure(value, "messages")
-    value = value.get("messages", [value]) if isinstance(value, dict) else value
-    if not isinstance(value, list | None):
-        raise RowError("messages: not a list of objects", f"It starts {str(value)[:60]!r}.")
-    return value or []
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #cec06ac2
-def _opening(cells: dict[str, Any], data: DataSettings) -> list[Any]:
-    "Everything before the response."
-    if "messages" in cells and "prompt" not in cells:
-        turns = _conversation(cells["messages"])
-    else:
-        turns = _turns(cells, "prompt", "user", data) + _turns(cells, "context", "user", data)
-        if len(turns) == 2 and not any(isinstance(cells.get(one), list | dict) for one in ("prompt", "context")):
-            turns = [{"role": "user", "content": "\n\n".join(as_text(turn.get("content")) for turn in turns)}]
-        # Answers inside a prompt are context. Those in Alpaca's history are learned.
-        turns = _history(cells.get("history")) + [turn | {"weight": 0} for turn in turns]
-    system = _turns(cells, "system", "system", data) if "system" in cells else []
-    return system + turns
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #b737bbec
-def _part_of_chat(turns: list[Any], data: DataSettings) -> list[Message]:
-    # An unknown role counts as system only in a chat that has both speakers.
-    both = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
-    if data.unknown_roles == "system":
-        return as_turns(turns + both, data, [])[:-2]
-    return as_turns(turns, data, [])
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #2011cc3d
-def require_question_last(prompt: list[Message]) -> None:
-    "Refuses a prompt that ends with an answer."
-    if prompt and prompt[-1]["role"] == "assistant":
-        fix = "ftnb can't continue it. Move that text to the start of the answer, or into the question."
-        raise RowError("the prompt ends with a begun answer", fix)
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #7375c205
-def _repeats_prompt(prompt: list[Message], side: list[Message]) -> bool:
-    "Whether `side` is a whole chat. Neither has a system message."
-    if not any(turn["role"] == "user" for turn in side):
-        return False
-    if not prompt or prompt[-1]["role"] == side[0]["role"] == "user":
-        return True
-    if side[0]["role"] == "assistant" and prompt[0]["role"] == "user":  # a greeting, unless it answers the prompt
-        return side[1]["content"].strip() == prompt[0]["content"].strip()
-    return side[0]["content"].strip() == prompt[0]["content"].strip()
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #feabd0c8
-def _side(opening: list[Any], turns: list[Any], data: DataSettings, notes: list[str]) -> tuple[list[Message], bool]:
-    "The whole chat of one side of a pair, and whether `turns` held the prompt."
-    before = _part_of_chat(opening, data)
-    after = _part_of_chat(turns, data)
-    prompt = [turn for turn in before if turn["role"] != "system"]
-    side = [turn for turn in after if turn["role"] != "system"]
-    if not _repeats_prompt(prompt, side):
-        if side and side[0]["role"] == "assistant":
-            require_question_last(prompt)
-        return as_messages(opening + turns, data, notes), False
-    system = [turn for turn in before if turn["role"] == "system"] if len(side) == len(after) else []
-    return as_messages(system + turns, data, notes), True
-
 # %% ../../../nbs/data/shapes/04_rows.ipynb #bc99eaf3
 def _preference(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Preference:
-    opening = _opening(cells, data)
-    chosen, _ = _side(opening, _turns(cells, "chosen", "assistant", data), data, notes)
-    rejected, is_whole = _side(opening, _turns(cells, "rejected", "assistant", data), data, notes)
+    opening = opening_of(cells, data)
+    chosen, _ = side_of_pair(opening, turns_in(cells, "chosen", "assistant", data), data, notes)
+    rejected, is_whole = side_of_pair(opening, turns_in(cells, "rejected", "assistant", data), data, notes)
     pairs = enumerate(zip(chosen, rejected, strict=False))
     shared = next((index for index, (better, worse) in pairs if better != worse), None)
     if shared is None or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
@@ -244,14 +161,14 @@ VERDICTS |= dict.fromkeys(["false", "0", "0.0", "bad", "no", "undesirable", "inc
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #d6f1817a
 def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
-    opening, answer = _opening(cells, data), _turns(cells, "response", "assistant", data)
+    opening, answer = opening_of(cells, data), turns_in(cells, "response", "assistant", data)
     if answer and cells.get("reasoning"):
         answer[0] = answer[0] | {"reasoning_content": cells["reasoning"]}
     earlier = as_turns(opening, data, []) if "messages" in cells and answer else []
     if [turn["role"] for turn in earlier if turn["role"] != "system"][-1:] == ["assistant"]:
         answer = []  # the column repeats the conversation's last answer
     if answer and isinstance(cells.get("prompt"), list) and answer[0].get("role") == "assistant":
-        require_question_last(_part_of_chat(opening, data))
+        require_question_last(part_of_chat(opening, data))
     messages, tools = as_messages(opening + answer, data, notes), as_tools(cells.get("tools"))
     said = [message for message in messages if message["role"] != "system"]
     if data.template == "alpaca" and "messages" not in cells and len(said) == 1:
@@ -268,38 +185,6 @@ def _chat(cells: dict[str, Any], data: DataSettings, notes: list[str]) -> Row:
         raise RowError("an empty answer")
     verdict = VERDICTS.get(str(cells.get("label")).strip().lower())
     return Conversation(messages, tools) if verdict is None else Rated(messages, verdict, tools)
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #2495e8fd
-_STORED_CHAT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']\s*:""")
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #7f70f2da
-def _unpacked(cells: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for meaning in ("prompt", "chosen", "rejected", "response"):
-        text = cells.get(meaning)
-        if isinstance(text, str) and (meaning != "response" or found) and _STORED_CHAT.match(text):
-            with suppress(RowError):  # text that only starts like a chat
-                turns = as_structure(text, meaning)
-                if all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in turns):
-                    found[meaning] = turns
-                    notes.append(f"the {meaning} is a list of messages stored as text, and was read as messages")
-    return cells | found
-
-# %% ../../../nbs/data/shapes/04_rows.ipynb #b294879f
-def _untemplated(cells: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for meaning in ("prompt", "messages", "chosen", "rejected"):
-        if isinstance(text := cells.get(meaning), str) and (turns := untemplated(text)):
-            is_open = not turns[-1]["content"]
-            if is_open or meaning != "prompt":  # a whole chat as a prompt is something to ask about
-                found[meaning] = turns[:-1] if is_open else turns
-    if not found:
-        return cells
-    notes.append("the text is already in a chat format, so it was read as messages")
-    answers = {
-        key: cells[key].lstrip() for key in ("response", "chosen", "rejected") if isinstance(cells.get(key), str)
-    }
-    return cells | answers | found
 
 # %% ../../../nbs/data/shapes/04_rows.ipynb #e05456b9
 def listed_pictures(cell: Any) -> list[Any]:
@@ -326,7 +211,7 @@ def _row(shape: str, cells: dict[str, Any], record: Record, data: DataSettings) 
             if not text.strip() and record.opens and record.closes:
                 raise RowError("no text")
             return Text(text, record.opens, record.closes)
-        cells = _unpacked(_untemplated(cells, notes) if data.infer else cells, notes)
+        cells = with_stored_chats(without_templates(cells, notes) if data.infer else cells, notes)
         if (pictures := listed_pictures(cells.get("images"))) and cells.get("prompt", "?") in (None, ""):
             cells["prompt"] = "<image>" * len(pictures)
         row = _preference(cells, data, notes) if shape == "preference pairs" else _chat(cells, data, notes)
