@@ -35,6 +35,7 @@ from ._input_table import InputTable, read_table
 from ._journal import Journal, journal_for, writing
 from ._reasoning import with_reasoning
 from ..inference._generate import replies
+from ..inference._prompts import trained_readings
 from ..inference._saved import saved_formatter, saved_model, spec_for, trained_model
 from ..models.families._family import positions
 from ..run._folder import RunFolder
@@ -112,6 +113,12 @@ def _answer_all(
             yield [pairs.get(key) or journal.earlier.get(key, (None, None)) for key in keys]
             bar.update(len(batch))
 
+# %% ../../nbs/evaluation/09_predict.ipynb #d520073c
+def _frame_value(cell: Any) -> Any:
+    value = cell_value(cell)
+    # pandas holds text as UTF-8, which half of an emoji isn't.
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
 # %% ../../nbs/evaluation/09_predict.ipynb #975c8e7e
 @dataclass(frozen=True)
 class Predictions:
@@ -154,7 +161,7 @@ class Predictions:
         typed = self._typed() if self.frame is None else None
         if typed is not None:
             return typed.to_pandas(integer_object_nulls=True)  # a float would round a long id
-        rows = ([cell_value(row.get(name)) for name in self.columns] for row in self.rows())
+        rows = ([_frame_value(row.get(name)) for name in self.columns] for row in self.rows())
         table = DataFrame(rows, columns=self.columns)
         if self.frame is None:
             return table
@@ -213,7 +220,9 @@ def predicted(
                 "The run's data is no longer at hand, so any labels aren't known, and the answers are generated freely."
             )
         with writing(scratch):
-            table = read_table(folder.config().data, training, path, scratch, notify, column, sheet)
+            table = read_table(
+                folder.config().data, trained_readings(folder), training, path, scratch, notify, column, sheet
+            )
         if target.exists() and any(target.samefile(source.local()) for source in table.sources):
             raise InputError(
                 f"{target} is the file to predict, and a copy can't hold all that it may. Give another name."
