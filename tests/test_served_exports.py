@@ -51,28 +51,46 @@ def test_the_check_sees_a_modelfile_that_cuts_prompts(monkeypatch):
         run.export("ollama")
 
 
-def gemma4_run(chat_template, sums, **data):
+def save_gemma4(chat_template):
     tokenizer = gemma("gemma4", [*GEMMA4_TOKENS, "<|think|>"])
     tokenizer.chat_template = chat_template
     sizes = {"vocab_size": 512, "vocab_size_per_layer_input": 512}
     model = published_model("gemma4", outer={"image_token_id": 511}, eos_token_id=tokenizer.eos_token_id, **sizes)
     model.save_pretrained("base")
     tokenizer.save_pretrained("base")
-    return trained("base", sums, **data)
+    return "base"
+
+
+def memorised(model, rows, steps, **data):
+    return ftnb.train(
+        method="full",
+        model={"name": model, "precision": "fp32"},
+        data={"path": rows, "eval_size": 2, **data},
+        train={"steps": steps, "batch_size": 1, "lr": 5e-3},
+        run={"output": "run", "report_time": 0},
+    )
+
+
+@needs("ollama")
+def test_a_gemma_4_classifier_gives_its_label_in_ollama():
+    rows = [{"prompt": f"{n:02}?", "response": "billing"} for n in range(12)]
+    run = memorised(save_gemma4(template("gemma4")), rows, steps=60, system="Sort.")
+    with ollama_serving(run.export("ollama", check=False) / "model-f16.gguf") as call:
+        assert ask(call, [{"role": "user", "content": "07?"}], tokens=20)["message"]["content"] == "billing"
 
 
 @needs("ollama")
 @pytest.mark.parametrize(
-    ("source", "system"),
+    ("name", "data"),
     [
-        (template("gemma4"), None),
-        (template("gemma4_v10"), 'Say """é""" \\n {{ .Prompt }}\n\tPARAMETER temperature 2 "'),
-        ("{% set enable_thinking = true %}" + template("gemma4"), "Be brief."),
+        ("gemma4", {}),
+        ("gemma4_v10", {"system": 'Say """é""" \\n {{ .Prompt }}\n\tPARAMETER temperature 2 "'}),
+        ("gemma4", {"system": "Be brief.", "template_options": {"enable_thinking": True}}),
     ],
     ids=["small", "large", "thinking"],
 )
-def test_gemma_4_gets_its_trained_prompt_in_ollama(source, system, sums):
-    run = gemma4_run(source, sums, system=system)
+def test_gemma_4_gets_its_trained_prompt_in_ollama(name, data, sums):
+    run = trained(save_gemma4(template(name)), sums, **data)
     tokenizer = AutoTokenizer.from_pretrained(run.result)
     chats = [CHATS[0], CHATS[-1], [{"role": "system", "content": "Be kind."}, *CHATS[0]]]
     with ollama_serving(run.export("ollama") / "model-f16.gguf") as call:
@@ -94,7 +112,7 @@ def test_gemma_4_gets_its_trained_prompt_in_ollama(source, system, sums):
     ],
 )
 def test_a_prompt_that_ollama_would_change_is_refused_without_ollama(data, why, sums, monkeypatch):
-    run = gemma4_run(template("gemma4"), sums, **data)
+    run = trained(save_gemma4(template("gemma4")), sums, **data)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(InputError, match=f"{why}.*Export to gguf"):
         run.export("ollama", check=False)
@@ -147,13 +165,7 @@ def test_ollama_keeps_reasoning_out_of_the_answer(name, tiny):
     Path("t.jinja").write_text(template(name))
     answer = {"role": "assistant", "content": "billing", "reasoning_content": "A charge."}
     rows = [{"messages": [{"role": "user", "content": f"{n:02}?"}, answer]} for n in range(12)]
-    run = ftnb.train(
-        method="full",
-        model={"name": tiny, "precision": "fp32"},
-        data={"path": rows, "eval_size": 2, "template": "t.jinja"},
-        train={"steps": 120, "batch_size": 1, "lr": 5e-3},
-        run={"output": "run", "report_time": 0},
-    )
+    run = memorised(tiny, rows, steps=120, template="t.jinja")
     with ollama_serving(run.export("ollama", check=False) / "model-f16.gguf") as call:
         message = ask(call, [{"role": "user", "content": "07?"}], tokens=60)["message"]
     assert (message["thinking"].strip(), message["content"]) == ("A charge.", "billing")

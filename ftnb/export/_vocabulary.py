@@ -95,7 +95,9 @@ class Vocabulary:
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in self.tokens])
             writer.add_add_space_prefix(self.adds_space)
-        for role, token in self.specials.items():
+        # Unless it is told which token ends a turn, Ollama stops Gemma 4 at number 106, whatever that is.
+        turn_end = {"eot": self.specials["eos"]} if architecture == "gemma4" else {}
+        for role, token in (turn_end | self.specials).items():
             if token is not None:
                 getattr(writer, f"add_{role}_token_id")(token)
         # Ollama writes Gemma 4's first token into every prompt, and would add it a second time.
