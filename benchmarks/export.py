@@ -25,8 +25,8 @@ from ftnb.export._backends import (
     in_ollama,
     in_transformers,
 )
-from ftnb.inference._generate import Completion, replies
-from ftnb.inference._saved import forget_models, trained_model
+from ftnb.generation._answers import Completion
+from ftnb.inference._saved import forget_models, trained_generator, trained_model
 from ftnb.run._folder import RunFolder
 
 EXPORTS = {
@@ -67,9 +67,11 @@ def main():
     data = (
         held_out_in(folder, options.data, options.rows, print) if options.data else own_held_out(folder, options.rows)
     )
-    cases, (model, formatter) = data.cases, trained_model(folder)
+    cases = data.cases
+    generator, formatter = trained_generator(folder)
     trial = CheckPrompts(cases, answer_limit(cases, formatter, most=96), seconds=math.inf)
-    own = replies(model, [case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
+    own = generator.generate([case.ids for case in cases], formatter.stop_ids, trial.max_new_tokens)
+    model, _ = trained_model(folder)
     heard = [BackendReply(case.ids, reply) for case, reply in zip(cases, own, strict=True)]
     print(f"{run.config.model.name}, quant {run.config.model.quant}, on {platform.machine()}")
     print(score("as trained", cases, heard, formatter), flush=True)

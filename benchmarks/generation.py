@@ -64,10 +64,11 @@ def peer(tool: str, course_file: str) -> None:
     report(tool, generate, course["prompts"], course["sizes"])
 
 
-def labelling(run, generator, formatter) -> None:
+def ours(run, generator, formatter, questions: list[list[int]], sizes: list[int]) -> None:
     import pandas as pd
     from workloads import DATA
 
+    report("ftnb", lambda rows: generator.generate(rows, [], NEW_TOKENS), questions, sizes)
     messages = pd.read_csv(DATA / "banking_train.csv")[["text"]]
     rows = pd.concat([messages] * (4 if generator.model.device.type == "cuda" else 1), ignore_index=True)
     rows["text"] = [f"{number}. {text}" for number, text in enumerate(rows.text)]  # so that no two are alike
@@ -113,10 +114,7 @@ def race(options: argparse.Namespace, folder: Path) -> None:
         run={"output": tempfile.mkdtemp(dir=folder), "report_time": 0},
     )
     prompts = [row["input_ids"][: row["labels"].count(-100)] for row in rows_for("gsm8k", max(options.sizes), model)]
-    generator, formatter = trained_generator(RunFolder(run.path))
-    report("ftnb", lambda rows: generator.generate(rows, [], NEW_TOKENS), prompts, options.sizes)
-    labelling(run, generator, formatter)
-    del generator
+    ours(run, *trained_generator(RunFolder(run.path)), prompts, options.sizes)
     forget_models()
     course = {"model": model, "quant": quant, "precision": precision, "adapter": str(run.result)}
     course_file = run.path / "course.json"

@@ -76,7 +76,7 @@ def loaded(family, device, **model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_are_those_of_stock(family, device):
     model = loaded(family, device)
-    stops = list(range(264, 272)) if family == "gemma3n" else []  # it would take those for pictures and sounds
+    stops = list(range(264, 272)) if family in ("gemma3n", "gemma4") else []  # they take those for pictures and sounds
     expected = [stock_answer(model, prompt, 11, stops) for prompt in PROMPTS]
     for is_frozen in (True, False):
         with generator_of(model, is_frozen=is_frozen, tokens=64) as generator:

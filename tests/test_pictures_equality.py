@@ -8,11 +8,11 @@ import pytest
 import torch
 from peft import PeftModel
 from seeing import SEEING, painted, save_seeing, stock_pair
-from stock import assert_same_step, our_step, sequences_in, spec_of, stirred, take_gradients
+from stock import assert_same_step, best_on, our_step, sequences_in, spec_of, stirred, take_gradients
 
 from ftnb.evaluation._held_out import config_data
-from ftnb.inference._generate import replies
-from ftnb.inference._sample import Sampling, sample_answers
+from ftnb.generation._generator import Generator
+from ftnb.generation._lanes import Options
 from ftnb.launch._arguments import to_config
 from ftnb.models._load import load_model
 from ftnb.models._vision import give_sight
@@ -112,10 +112,10 @@ def test_answers_are_those_of_stock_generate(folder, device):
     prompts = [example.ids for example in examples]
     options = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": 271, "pad_token_id": 0}
     expected = [stock.generate(**given, **options)[0, -5:].tolist() for given in inputs]
-    assert [reply.ids for reply in replies(ours, [one.tolist() for one in prompts], [271], 5)] == expected
-    with closing(LogProbModel(ours, torch.float32, KernelConfig())) as tuned, tuned.generating():
-        sampled = sample_answers(tuned, tuned.decode, prompts, np.full((5, 5), 0.5), Sampling(1, 5, [271], 1e-5))
-    assert sampled == expected
+    for kernels in (best_on(device).suiting(ours), PLAIN):
+        with closing(LogProbModel(ours.eval(), torch.float32, kernels)) as tuned:
+            generator = Generator([tuned], Options(notify=pytest.fail))
+            assert [answer.ids for answer in generator.generate(prompts, [271], 5)] == expected
 
 
 def test_questions_about_one_picture_share_its_tokens(folder, device):

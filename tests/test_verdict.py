@@ -17,7 +17,8 @@ from ftnb.cli._main import _app
 from ftnb.evaluation import _evaluate, _rounds
 from ftnb.evaluation._findings import as_text
 from ftnb.evaluation._scores import interval, score_answers
-from ftnb.inference._generate import Completion
+from ftnb.generation._answers import Completion
+from ftnb.generation._generator import Generator
 from ftnb.monitor import _dashboard
 from ftnb.run._folder import RunFolder
 from ftnb.ui._saved_page import page
@@ -30,14 +31,18 @@ def test_the_report_opens_with_a_verdict_against_the_base_at_its_best(classifier
         assert part in page
 
 
+def is_base(generator):
+    return any(getattr(module, "disable_adapters", None) is True for module in generator.model.modules())
+
+
 def test_eval_gives_the_scores_and_asks_the_base_nothing_twice(classifier, tickets, monkeypatch):
-    asked, replies = [], _evaluate.replies
+    asked, generate = [], Generator.generate
 
-    def counting(model, rows, *arguments, **options):
-        asked.extend(rows if any(getattr(each, "disable_adapters", None) is True for each in model.modules()) else ())
-        return replies(model, rows, *arguments, **options)
+    def counting(generator, rows, *arguments, **options):
+        asked.extend(rows if is_base(generator) else ())
+        return generate(generator, rows, *arguments, **options)
 
-    monkeypatch.setattr(_evaluate, "replies", counting)
+    monkeypatch.setattr(Generator, "generate", counting)
     rows = [row | {"text": row["text"] + row["text"][0] * 5} for row in tickets("abc", 3)]
     rows[4]["category"] = "is_c"
     first = classifier.evaluate(rows)
@@ -154,15 +159,14 @@ def test_one_text_for_every_prompt_is_not_better():
 @pytest.mark.parametrize(("report_time", "compared"), [("60s", range(8, 32)), ("auto", [32])])
 def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, monkeypatch, report_time, compared):
     clock = SimpleNamespace(now=0.0)
-    replies = _evaluate.replies
+    generate = Generator.generate
 
-    def crowded(model, rows, stops, limit, seconds, done):
-        is_base = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
-        needed = len(rows) * (1 if is_base else 0.2)
+    def crowded(generator, rows, stops, limit, seconds, on_growth):
+        needed = len(rows) * (1 if is_base(generator) else 0.2)
         clock.now += min(needed, max(seconds, 0))
-        return replies(model, rows, stops, limit) if needed <= seconds else [Completion([50], "time")] * len(rows)
+        return generate(generator, rows, stops, limit) if needed <= seconds else [Completion([50], "time")] * len(rows)
 
-    monkeypatch.setattr(_evaluate, "replies", crowded)
+    monkeypatch.setattr(Generator, "generate", crowded)
     for module in (_evaluate, _rounds):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     rows = [{"prompt": f"{number} {sign * 5}", "response": f"is_{sign}"} for number in range(80) for sign in "abc"]

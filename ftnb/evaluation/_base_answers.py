@@ -15,7 +15,7 @@ from .._cache import cache_root, digest
 from ..data.chat._formatter import ChatFormatter
 from ..data.readers._records import RowError
 from ._held_out import Training
-from ..inference._generate import Completion
+from ..generation._answers import Completion
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import usable_precision
 from ..run._folder import RunFolder

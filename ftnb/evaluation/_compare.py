@@ -22,27 +22,29 @@ def stream_answers(folder: RunFolder, prompt: str, images: list[bytes], most: in
     "Calls `show` with the two answers as HTML, again whenever they have grown."
     from ftnb.data.chat._replies import Reply
     from ftnb.inference._chat import about, stream_reply
-    from ftnb.inference._saved import base_model, saved_formatter, saved_model, trained_model
+    from ftnb.inference._saved import base_generator, saved_formatter, saved_model, trained_generator
 
     formatter = saved_formatter(folder, saved_model(folder))
     shown = {"base": _aside("Waiting…"), "tuned": ""}
 
-    def answer(side: str, model: Any) -> None:
+    def answer(side: str, generator: Any) -> None:
         def grow(reply: Reply) -> None:
             reasoning = _aside(text(reply.reasoning)) if reply.reasoning else ""
             shown[side] = reasoning + text(reply.answer)
             show(_columns(**shown))
 
-        reply, completion = stream_reply(model, formatter, formatter.prompt_ids(about(prompt, images)), most, 0, grow)
+        reply, completion = stream_reply(
+            generator, formatter, formatter.prompt_ids(about(prompt, images)), most, 0, grow
+        )
         if completion.end == "length":
             shown[side] += _aside(f"It hadn't ended after {most:,} tokens.")
         elif not reply.answer:
             shown[side] += _aside("It said nothing.")
         show(_columns(**shown))
 
-    answer("tuned", trained_model(folder)[0])
-    with base_model(folder) as model:
-        answer("base", model)
+    answer("tuned", trained_generator(folder)[0])
+    with base_generator(folder) as generator:
+        answer("base", generator)
 
 # %% ../../nbs/evaluation/08_compare.ipynb #51e86377
 def _aside(words: str) -> str:

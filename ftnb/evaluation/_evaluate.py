@@ -27,7 +27,7 @@ from ..data._prepare import cut_length
 from ..data.chat._formatter import ChatFormatter
 from ..data.chat._replies import parser_for
 from ._base_answers import example_turns, remembered, with_examples
-from ._checks import GENERAL_PROMPTS, agreement, scoring, suspect_rows
+from ._checks import GENERAL_PROMPTS, agreement, policy_of, suspect_rows
 from ._findings import Evaluation, figures_of, run_warnings
 from ._held_out import HeldOut, Training, held_out_in, own_held_out, saved_encoding, training_of
 from ._report import as_page, render
@@ -35,11 +35,10 @@ from ._rounds import in_rounds
 from ._sample import fair_order, fair_sample
 from ._scores import score_answers
 from ._trained_rows import after_reasoning
-from ..inference._generate import Completion, replies
+from ..generation._answers import Answer, Completion
+from ..generation._generator import Generator
 from ..inference._prompts import EvalPrompt, bare_case
-from ..inference._saved import base_model, saved_model, trained_model
-from ..models._load import Model
-from ..models.families._family import positions
+from ..inference._saved import base_generator, saved_model, trained_generator
 from ..objectives._objective import Objective, StepState
 from ..objectives._registry import OBJECTIVES
 from ..run._folder import RunFolder
@@ -107,13 +106,13 @@ def _objectives(folder: RunFolder, data: HeldOut, limit: int, notes: list[str]) 
             notes.append(f"No reward was measured: {error}")
     return [(objective, groups) for objective, groups in found if groups]
 
-# %% ../../nbs/evaluation/07_evaluate.ipynb #1ab32f03
-def _measures(model: Model, folder: RunFolder, work: Sequence[tuple[Objective, list[Group]]]) -> dict[str, Any]:
-    config, figures = folder.config(), dict[str, Any]()
-    with scoring(model, config, work[0][1][0].sequences[0].ids) as policy:
-        for objective, groups in work:
-            outcome = measure(policy, objective, groups, StepState(seed=config.train.seed))
-            figures |= figures_of(outcome.metrics) | ({"sources": outcome.sources} if outcome.sources else {})
+# %% ../../nbs/evaluation/07_evaluate.ipynb #a60fb51c
+def _measures(generator: Generator, folder: RunFolder, work: Sequence[tuple[Objective, list[Group]]]) -> dict[str, Any]:
+    policy = policy_of(generator)
+    figures: dict[str, Any] = {}
+    for objective, groups in work:
+        outcome = measure(policy, objective, groups, StepState(seed=folder.config().train.seed))
+        figures |= figures_of(outcome.metrics) | ({"sources": outcome.sources} if outcome.sources else {})
     return figures
 
 # %% ../../nbs/evaluation/07_evaluate.ipynb #4ad14320
@@ -127,17 +126,26 @@ class _Asker:
         self._grace = longest - seconds if longest > seconds else 0
 
     def ask(
-        self, model: Model, title: str, rows: Sequence[Sequence[list[int]]], limit: int, share: float, is_base: bool
+        self,
+        generator: Generator,
+        title: str,
+        rows: Sequence[Sequence[list[int]]],
+        limit: int,
+        share: float,
+        is_base: bool,
     ) -> list[list[Completion]]:
         "The completions of each row's prompts, in a `share` of the time that is left."
         left = self.deadline - time.monotonic()
         longest = min(1.5 * share, 1) * max(left + self._grace, 0)
-        first_round = 32 if model.device.type == "cuda" else 8  # on a GPU, more rows take hardly longer
+        first_round = 128 if generator.model.device.type == "cuda" else 8  # on a GPU, more rows take hardly longer
         with tqdm(desc=title, total=sum(map(len, rows)), leave=False, unit=" answers", delay=2) as bar:
+
+            def count(answer: Answer) -> None:
+                bar.update(bool(answer.end))
 
             def answer(prompts: list[list[int]], seconds: float) -> list[Completion]:
                 def generate(missing: list[list[int]]) -> list[Completion]:
-                    return replies(model, missing, self._stops, limit, seconds=seconds, done=bar.update)
+                    return generator.generate(missing, self._stops, limit, seconds=seconds, on_growth=count)
 
                 return remembered(self._folder, prompts, self._stops, limit, generate) if is_base else generate(prompts)
 
@@ -159,9 +167,9 @@ def _trained_answers(
     asker: _Asker, folder: RunFolder, title: str, cases: Sequence[EvalPrompt], limit: int, share: float
 ) -> dict[int, dict[str, Any]]:
     "A row for each of `cases` that the trained model reached, by its index, in the order of asking."
-    model, formatter = trained_model(folder)
+    generator, formatter = trained_generator(folder)
     order = fair_order([None] * len(cases), [case.wanted for case in cases])
-    completions = asker.ask(model, title, [[cases[index].ids] for index in order], limit, share, is_base=False)
+    completions = asker.ask(generator, title, [[cases[index].ids] for index in order], limit, share, is_base=False)
     rows = {}
     for index, (said,) in zip(order, completions, strict=True):
         case = cases[index]
@@ -195,20 +203,18 @@ def _token_limit(folder: RunFolder, cases: Sequence[EvalPrompt], training: Train
 def _checks(
     folder: RunFolder,
     training: Training,
-    sample: list[int],
     general: dict[tuple[int, ...], Completion],
     deadline: float,
 ) -> Evaluation:
     "What was forgotten of the base's `general` answers, and the training rows that may be mislabelled."
-    model, formatter = trained_model(folder)
+    generator, formatter = trained_generator(folder)
     if training.reasoning_tokens:
         training = replace(training, rows=[after_reasoning(row, formatter) for row in training.rows])
     answers = [completion.ids for completion in general.values()]
     checks: Evaluation = {}
-    with scoring(model, folder.config(), sample) as policy:
-        if answers and all(answers):
-            checks["general_agreement"] = agreement(policy, [list(prompt) for prompt in general], answers)
-        checks["suspects"] = suspect_rows(policy, training, min(deadline, time.monotonic() + 60))
+    if answers and all(answers):
+        checks["general_agreement"] = agreement(generator, [list(prompt) for prompt in general], answers)
+    checks["suspects"] = suspect_rows(generator, training, min(deadline, time.monotonic() + 60))
     return checks
 
 # %% ../../nbs/evaluation/07_evaluate.ipynb #3f87e3bd
@@ -239,9 +245,9 @@ def before_and_after(
 
     Once the models are loaded it takes about `seconds`, or up to `longest` to compare enough rows for a verdict.
     """
-    model, formatter = trained_model(folder)
-    room = positions(model.config.get_text_config())
-    del model
+    generator, formatter = trained_generator(folder, len(cases))
+    room = generator.positions
+    del generator
     training = training_of(folder)
     usable = [bare_case(case, formatter) for case in cases if 0 < len(case.ids) < room]
     earlier = [bare_case(case, formatter) for case in training.earlier] if cases else []
@@ -255,7 +261,7 @@ def before_and_after(
     general: dict[tuple[int, ...], Completion] = {}
 
     def add_base(
-        base: Model, title: str, cases: list[EvalPrompt], rows: dict[int, Any], turns: list[Any], share: float
+        base: Generator, title: str, cases: list[EvalPrompt], rows: dict[int, Any], turns: list[Any], share: float
     ) -> None:
         ways = [_base_prompts(cases[index], training, turns, formatter, room) for index in rows]
         completions = asker.ask(base, title, [list(prompts.values()) for prompts in ways], limit, share, is_base=True)
@@ -267,7 +273,7 @@ def before_and_after(
 
     if has_base:
         loading = time.monotonic()
-        with base_model(folder) as base:
+        with base_generator(folder, len(cases)) as base:
             asker.deadline += time.monotonic() - loading
             turns = example_turns(training, formatter, min(1500, room // 2))
             add_base(base, "Base model", usable, rows, turns, 3 / 5 if earlier else 4 / 5)
@@ -278,7 +284,7 @@ def before_and_after(
                 general = dict(zip(map(tuple, prompts), completions, strict=True))
             figures["before"] = _measures(base, folder, work) if work else {}
         del base  # and by now each objective holds its reference's scores
-    figures["after"] = _measures(trained_model(folder)[0], folder, work) if work else {}
+    figures["after"] = _measures(trained_generator(folder)[0], folder, work) if work else {}
     answers = [rows[index] for index in sorted(rows)]
     for when in ("before", "after") if has_base else ("after",):
         figures[when] |= _answer_figures(answers, when, metric)
@@ -287,7 +293,7 @@ def before_and_after(
     if earlier_scores:
         evaluation["earlier"] = earlier_scores["scores"]
     if rows and time.monotonic() < asker.deadline:
-        evaluation |= _checks(folder, training, usable[0].ids, general, asker.deadline)
+        evaluation |= _checks(folder, training, general, asker.deadline)
     for row in [*answers, *evaluation.get("suspects", {}).get("rows", ())]:
         keys = [key for turn in row["prompt"] if isinstance(turn, dict) for key in turn.get("images", ())]
         if keys:

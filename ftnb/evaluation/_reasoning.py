@@ -10,20 +10,22 @@ from collections.abc import Sequence
 
 from ..data.chat._formatter import ChatFormatter
 from ..data.chat._replies import parser_for
-from ..inference._generate import replies
-from ..models._load import Model
-from ..models.families._family import positions
+from ..generation._generator import Generator
 
 # %% ../../nbs/evaluation/11_reasoning.ipynb #1020ae0d
 def with_reasoning(
-    model: Model, formatter: ChatFormatter, prompts: Sequence[list[int]], labels: dict[str, list[int]], most: int
+    generator: Generator,
+    formatter: ChatFormatter,
+    prompts: Sequence[list[int]],
+    labels: dict[str, list[int]],
+    most: int,
 ) -> tuple[list[list[int]], int]:
-    "Each prompt with all that `model` writes before its answer, and how many were closed for it after `most` tokens."
+    "Each prompt with all that the model writes before its answer, and how many were closed for it after `most` tokens."
     parser = parser_for(formatter)
-    room = positions(model.config.get_text_config()) - max(map(len, labels.values()))
+    room = generator.positions - max(map(len, labels.values()))
     contexts = []
     closed = 0
-    for prompt, completion in zip(prompts, replies(model, prompts, formatter.stop_ids, most), strict=True):
+    for prompt, completion in zip(prompts, generator.generate(prompts, formatter.stop_ids, most), strict=True):
         start = parser.answer_start(completion.ids, prompt)
         if start is not None and len(prompt) + start <= room:
             contexts.append(prompt + completion.ids[:start])

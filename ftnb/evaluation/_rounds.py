@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from ..inference._generate import Completion
+from ..generation._answers import Completion
 
 # %% ../../nbs/evaluation/15_rounds.ipynb #19789abc
 ENOUGH_ROWS = 32  # to tell a model that has learned from one that hasn't
@@ -39,7 +39,7 @@ def in_rounds(
             count = first_round
         else:
             fitting = int(left * len(finished) / max(elapsed, 1e-6))
-            count = min(fitting, lacking if lacking > 0 else ENOUGH_ROWS)
+            count = min(fitting, lacking if lacking > 0 else max(first_round, ENOUGH_ROWS))
         if count < 1:
             break
         chosen = rows[len(finished) :][:count]

@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -35,15 +35,18 @@ from transformers.utils.quantization_config import Mxfp4Config
 from .._errors import InputError
 from ..data.pictures._ids import keys_in
 from ..data.pictures._pictures import Pictures
+from ..generation._answers import Answer, Completion, Job
+from ..generation._generator import Generator
+from ..generation._stock import stock_generate
 from ..hardware._machine import detect
-from ..inference._generate import Completion, replies
 from ..inference._prompts import EvalPrompt
 from ..inference._saved import free_bytes
-from ..kernels._attention import without_cudnn_attention
 from ..models._config import published_config
 from ..models._load import no_progress_bars
 from ..models._processor import load_processor
 from ..models._spec import ModelSpec, meta_model
+from ..scoring._kernels import PLAIN
+from ..scoring._log_probs import LogProbModel
 
 # %% ../../nbs/export/06_backends.ipynb #89249464
 class BackendReply(NamedTuple):
@@ -88,8 +91,12 @@ def _require_memory(needed: float, free: int) -> None:
     if 1.15 * needed > free:
         raise BackendUnavailable(f"it needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free")
 
+# %% ../../nbs/export/06_backends.ipynb #2f99f445
+def _stop_ids(model: Any) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or ())
+
 # %% ../../nbs/export/06_backends.ipynb #94f66082
-@without_cudnn_attention()
 def _with_processor(model: Any, processor: Any, trial: CheckPrompts, case: EvalPrompt) -> BackendReply:
     text = (
         case.prompt
@@ -101,15 +108,10 @@ def _with_processor(model: Any, processor: Any, trial: CheckPrompts, case: EvalP
     images = [Image.open(io.BytesIO(trial.pictures.file(key).read_bytes())) for key in keys_in(case.ids)]
     inputs = processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
     ids = inputs["input_ids"][0].tolist()
-    said = model.generate(
-        **inputs.to(model.device, model.dtype),
-        max_new_tokens=trial.max_new_tokens,
-        do_sample=False,
-        repetition_penalty=1.0,
-    )
-    said, stops = said[0, len(ids) :].tolist(), np.atleast_1d(model.generation_config.eos_token_id)
+    answer = Answer(np.array(ids), np.zeros(trial.max_new_tokens))
+    stock_generate(model, dict(inputs.to(model.device, model.dtype)), [answer], Job(_stop_ids(model)))
     is_same = ids == [model.config.image_token_id if token < 0 else token for token in case.ids]
-    return BackendReply(case.ids if is_same else ids, Completion(said, "stop" if said[-1] in stops else "length"))
+    return BackendReply(case.ids if is_same else ids, Completion(answer.ids, answer.end or "length"))
 
 # %% ../../nbs/export/06_backends.ipynb #7a6445cf
 def in_transformers(folder: Path, trial: CheckPrompts) -> list[BackendReply | None]:
@@ -139,10 +141,8 @@ def in_transformers(folder: Path, trial: CheckPrompts) -> list[BackendReply | No
         else tokenizer.apply_chat_template(case.prompt, tools=case.tools, add_generation_prompt=True)["input_ids"]
         for case in trial.cases
     ]
-    stops = model.generation_config.eos_token_id
-    said = replies(
-        model, rows, [stops] if isinstance(stops, int) else stops, trial.max_new_tokens, seconds=trial.seconds
-    )
+    with closing(LogProbModel(model, torch.float32, PLAIN)) as stock:  # no kernels and no autocast: as a user loads it
+        said = Generator([stock]).generate(rows, _stop_ids(model), trial.max_new_tokens, seconds=trial.seconds)
     return [None if reply.end == "time" else BackendReply(row, reply) for row, reply in zip(rows, said, strict=True)]
 
 # %% ../../nbs/export/06_backends.ipynb #bffa5742

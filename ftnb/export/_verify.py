@@ -26,9 +26,9 @@ from ..evaluation._evaluate import answer_limit, is_short
 from ..evaluation._findings import saved_answers
 from ..evaluation._held_out import default_limit, own_held_out
 from ._backends import BackendReply, BackendUnavailable, CheckPrompts, uses_tools
-from ..inference._generate import Completion, replies
+from ..generation._answers import Completion
 from ..inference._prompts import EvalPrompt, bare_case
-from ..inference._saved import can_hold, forget_models, trained_model
+from ..inference._saved import can_hold, forget_models, trained_generator, trained_model
 from ..models._load import Model
 from ..models._vision import model_inputs
 from ..run._folder import RunFolder
@@ -184,10 +184,10 @@ def _run_backends(
 def _trained_replies(folder: RunFolder, trial: CheckPrompts) -> tuple[Model, dict[int, Completion]]:
     if not can_hold(folder):
         raise InputError("it doesn't fit in this machine's memory")
-    model, formatter = trained_model(folder)
+    generator, formatter = trained_generator(folder)
     rows = [case.ids for case in trial.cases]
-    said = replies(model, rows, formatter.stop_ids, trial.max_new_tokens, seconds=trial.seconds)
-    return model, {id(case): reply for case, reply in zip(trial.cases, said, strict=True)}
+    said = generator.generate(rows, formatter.stop_ids, trial.max_new_tokens, seconds=trial.seconds)
+    return trained_model(folder)[0], {id(case): reply for case, reply in zip(trial.cases, said, strict=True)}
 
 # %% ../../nbs/export/07_verify.ipynb #76589234
 def verify(folder: RunFolder, formatter: ChatFormatter, engines: dict[str, _Engine]) -> CheckResult:

@@ -117,7 +117,9 @@ class _Loaded:
         if self._generator is None:
             dtype = DTYPES[usable_precision(self._config.model.precision)]
             self._kernels = self._kernels or self._probed_kernels(dtype)
-            tuned = [self._until.enter_context(closing(LogProbModel(model, dtype, self._kernels))) for model in self.models]
+            tuned = []
+            for model in self.models:
+                tuned.append(self._until.enter_context(closing(LogProbModel(model, dtype, self._kernels))))
             self._generator = Generator(tuned, Options(graphs=self._config.fit.graphs is not False))
         return self._generator
 
