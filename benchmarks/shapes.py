@@ -32,7 +32,11 @@ def shape_of(name: str) -> PreTrainedConfig:
     name, _, layers = name.partition("@")
     changes = {"num_hidden_layers": int(layers)} if layers else {}
     if name not in LISTED:
-        return AutoConfig.from_pretrained(SHARED / "shapes" / name, **changes).get_text_config()
+        config = AutoConfig.from_pretrained(SHARED / "shapes" / name).get_text_config()
+        if layers and getattr(config, "layer_types", None):
+            changes["layer_types"] = config.layer_types[: int(layers)]
+        config.update(changes)
+        return config
     settings, sizes = LISTED[name]
     sizes = dict(zip(SIZES, sizes, strict=True)) | changes
     return AutoConfig.for_model(**settings, **sizes, max_position_embeddings=131072)
