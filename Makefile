@@ -96,6 +96,8 @@ $(READY): settings.ini constraints.txt
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/ipywidgets7 ipywidgets==7.7.1 ipython_genutils==0.2.0 jupyterlab_widgets==1.1.11
 	@# And transformers 4, in which servers load merged models.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/transformers4 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.2 peft==0.17.1
+	@# And mistral-common, which changes the tokenizer that transformers gives Mistral's models.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/mistral mistral-common==1.13.1 tiktoken==0.14.0 pydantic-extra-types==2.11.1 pycountry==26.2.16
 	touch $@
 
 .venv-cuda/.installed: settings.ini constraints.txt
