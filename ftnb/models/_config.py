@@ -129,7 +129,7 @@ def _vocabulary(model: ModelSettings) -> dict[str, Any]:
     name = expanded(str(model.tokenizer))
     with fetching(name, "model.tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=model.trust_remote_code, revision=model.tokenizer_revision
+            name, trust_remote_code=model.trust_remote_code, revision=model.tokenizer_revision, mistral_format=False
         )
     size, asked = max(tokenizer.get_vocab().values()) + 1, model.overrides.get("vocab_size")
     if isinstance(asked, int) and asked < size:

@@ -43,6 +43,11 @@ from ..shapes._messages import Message, Tools, as_messages, as_tools
 
 # %% ../../../nbs/data/chat/04_formatter.ipynb #e905b761
 def _usable(tokenizer: Any) -> Any:
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        raise InputError(
+            "mistral-common's tokenizer has no chat template. "
+            "Load the tokenizer with AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )
     if not hasattr(tokenizer, "added_tokens_decoder"):
         raise InputError(f"A tokenizer from AutoTokenizer.from_pretrained is needed, not a {type(tokenizer).__name__}.")
     tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
@@ -324,7 +329,10 @@ def load_tokenizer(name: str, key: str, trust_remote_code: bool, revision: str |
 
     name = expanded(name)
     with fetching(name, key):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        # Where mistral-common is installed, Mistral's models would get its tokenizer, which has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision, mistral_format=False
+        )
     # Given a config alone, transformers makes a tokenizer with no words in it.
     if not set(tokenizer.encode("A word.", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer files. Set model.tokenizer to a model that has them.")
