@@ -18,7 +18,7 @@ from pyarrow import parquet
 from transformers import AutoTokenizer
 
 import ftnb
-from ftnb.evaluation import _predict
+from ftnb.generation._generator import Generator
 from ftnb.models._tiny import save_tiny_vision
 
 TABLE = pd.DataFrame(
@@ -100,8 +100,8 @@ def test_it_carries_on_after_a_kill_however_the_file_was_sorted_since(classifier
         asked.extend(prompts)
         return choose(policy, prompts, labels)
 
-    choose, asked, dies = _predict.choose_labels, [], True
-    monkeypatch.setattr(_predict, "choose_labels", dying)
+    choose, asked, dies = Generator.choose, [], True
+    monkeypatch.setattr(Generator, "choose", dying)
     texts = [f"{'abc'[n % 3] * 4}{n}" for n in range(150)]
     write(texts)
     with pytest.raises(KeyboardInterrupt):
@@ -169,7 +169,7 @@ def meanwhile(monkeypatch):
     """Has an action done when the model is asked for the first time, or with `call=1` for the second."""
 
     def arrange(action, call=0):
-        choose = _predict.choose_labels
+        choose = Generator.choose
         calls = []
 
         def choosing(*arguments):
@@ -178,7 +178,7 @@ def meanwhile(monkeypatch):
                 action()
             return choose(*arguments)
 
-        monkeypatch.setattr(_predict, "choose_labels", choosing)
+        monkeypatch.setattr(Generator, "choose", choosing)
 
     return arrange
 
@@ -296,7 +296,7 @@ def test_each_layout_of_a_mixed_folder_is_asked_as_it_was_trained(tiny, monkeypa
     run = ftnb.train(model=tiny, data="rows", train={"steps": 1}, run={"report_time": 0})
     asked = []
     monkeypatch.setattr(
-        _predict, "choose_labels", lambda _, prompts, __: [asked.append(ids) or ("a", 1.0) for ids in prompts]
+        Generator, "choose", lambda _, prompts, __: [asked.append(ids) or ("a", 1.0) for ids in prompts]
     )
     unanswered = [dict(list(rows[0].items())[:-1]) for rows in layouts]
     for row in unanswered:

@@ -9,9 +9,7 @@ from transformers import AutoTokenizer
 
 import ftnb
 from ftnb.config._pairs import from_arguments
-from ftnb.evaluation import _predict
-from ftnb.inference import _chat
-from ftnb.inference._generate import replies
+from ftnb.generation._generator import Generator
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 
 MARKERS = {
@@ -116,9 +114,11 @@ def test_the_system_prompt_is_text_as_it_would_be_in_a_row(tiny, system):
 
 
 def test_every_later_prompt_has_the_trained_options_or_its_rows_own(monkeypatch):
-    def recording(model, prompts, *arguments, **keywords):
+    generate = Generator.generate
+
+    def recording(generator, prompts, *arguments, **keywords):
         asked.extend(re.search("Reasoning: (\\w+)", decode(ids))[1] for ids in prompts)
-        return replies(model, prompts, *arguments, **keywords)
+        return generate(generator, prompts, *arguments, **keywords)
 
     first = trained(
         model_with("gptoss"), path=[row | {"chat_template_kwargs": {"reasoning_effort": "low"}} for row in ROWS]
@@ -126,8 +126,7 @@ def test_every_later_prompt_has_the_trained_options_or_its_rows_own(monkeypatch)
     run = trained(str(first.path), path=[{"prompt": f"Who was {n}?", "response": f"It was {n}."} for n in range(8)])
     asked = []
     decode = AutoTokenizer.from_pretrained(run.result).decode
-    for module in (_chat, _predict):
-        monkeypatch.setattr(module, "replies", recording)
+    monkeypatch.setattr(Generator, "generate", recording)
     rows = [{"prompt": "Who?"}, {"prompt": "Who?", "chat_template_kwargs": {"reasoning_effort": "high"}}]
     run.chat("Who?", max_new_tokens=1)
     run.generate(rows, max_new_tokens=1)

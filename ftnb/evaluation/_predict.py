@@ -13,11 +13,12 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from .._cache import digest
@@ -29,14 +30,12 @@ from ..data.chat._replies import parser_for
 from ..data.chat._with_pictures import store_pictures
 from ..data.readers._records import RowError
 from ..data.shapes._rows import Conversation, PromptOnly, Row
-from ._checks import choose_labels, scoring
 from ._held_out import Training, training_of
 from ._input_table import InputTable, read_table
 from ._journal import Journal, journal_for, writing
 from ._reasoning import with_reasoning
-from ..inference._generate import replies
 from ..inference._prompts import trained_readings
-from ..inference._saved import saved_formatter, saved_model, spec_for, trained_model
+from ..inference._saved import saved_formatter, saved_model, spec_for, trained_generator
 from ..models.families._family import positions
 from ..run._folder import RunFolder
 from ..run._sealed import atomic_write, weights_id
@@ -55,36 +54,25 @@ def _prompt_ids(row: Row, formatter: ChatFormatter, room: int) -> list[int]:
 # %% ../../nbs/evaluation/09_predict.ipynb #e01a0e79
 _Predict = Callable[[list[list[int]]], list[tuple[str, Any]]]
 
-# %% ../../nbs/evaluation/09_predict.ipynb #7a958623
+# %% ../../nbs/evaluation/09_predict.ipynb #a7e6e4b9
 @contextmanager
-def _predicting(folder: RunFolder, training: Training, most: int, notify: Notify) -> Iterator[_Predict]:
+def _predicting(folder: RunFolder, training: Training, rows: int, most: int, notify: Notify) -> Iterator[_Predict]:
     "A function from prompts to pairs: a label with its confidence, or an answer with how it ended."
-    model, formatter = trained_model(folder)
-    labels = training.labels
-    sample = formatter.prompt_ids("Hello") + next(iter(labels.values()), [])
+    generator, formatter = trained_generator(folder, rows)
     closed = 0
 
     def answer(prompts: list[list[int]]) -> list[tuple[str, Any]]:
-        pairs = zip(prompts, replies(model, prompts, formatter.stop_ids, most), strict=True)
+        pairs = zip(prompts, generator.generate(prompts, formatter.stop_ids, most), strict=True)
         return [(parser_for(formatter).parse(written.ids, prompt).answer, written.end) for prompt, written in pairs]
 
-    def choose(policy: Any, prompts: list[list[int]]) -> list[tuple[str, Any]]:
-        return [(label, round(share, 4)) for label, share in choose_labels(policy, prompts, labels)]
-
-    def reason_and_choose(prompts: list[list[int]]) -> list[tuple[str, Any]]:
+    def choose(prompts: list[list[int]]) -> list[tuple[str, Any]]:
         nonlocal closed
-        contexts, unfinished = with_reasoning(model, formatter, prompts, labels, most)
-        closed += unfinished
-        with scoring(model, folder.config(), sample) as policy:  # generating needs the model as it was loaded
-            return choose(policy, contexts)
+        if training.reasoning_tokens:
+            prompts, unfinished = with_reasoning(generator, formatter, prompts, training.labels, most)
+            closed += unfinished
+        return [(label, round(share, 4)) for label, share in generator.choose(prompts, training.labels)]
 
-    if not labels:
-        yield answer
-    elif training.reasoning_tokens:
-        yield reason_and_choose
-    else:
-        with scoring(model, folder.config(), sample) as policy:
-            yield partial(choose, policy)
+    yield choose if training.labels else answer
     if closed:
         notify(f"For {counted(closed, 'row')} the reasoning hadn't ended by max_new_tokens={most}, and was cut there.")
 
@@ -100,9 +88,10 @@ def _answer_all(
     room = positions(spec_for(folder, saved).architecture.get_text_config())
     room -= max(map(len, training.labels.values()), default=0)
     prompts = (_prompt_ids(row, formatter, room) for row in table.prompts())
+    size = 512 if torch.cuda.is_available() else 64  # enough to keep a card's slots full, and soon in the journal
     with ExitStack() as stack, tqdm(desc="Predicting", total=table.count, unit=" rows", delay=2, mininterval=1) as bar:
-        predictor = cache(lambda: stack.enter_context(_predicting(folder, training, most, notify)))
-        for batch in iter(lambda: list(islice(prompts, 64)), []):
+        predictor = cache(lambda: stack.enter_context(_predicting(folder, training, table.count, most, notify)))
+        for batch in iter(lambda: list(islice(prompts, size)), []):
             keys = list(map(digest, batch))
             new = {key: ids for key, ids in zip(keys, batch, strict=True) if ids and key not in journal.earlier}
             pairs = {}

@@ -14,10 +14,11 @@ from .._errors import InputError, Notify, printable
 from ..data.chat._formatter import ChatFormatter
 from ..data.chat._replies import Reply, parser_for
 from ..data.readers._records import RowError
-from ._generate import Completion, Prompt, Streamer, replies
-from ._prompts import prompts_in, trained_readings
-from ._saved import saved_formatter, saved_model, trained_model
-from ..models._load import Model
+from ..generation._answers import Completion
+from ..generation._generator import Generator
+from ._prompts import Prompt, prompts_in, trained_readings
+from ._saved import saved_formatter, saved_model, trained_generator
+from ._streaming import Streamer
 from ..run._folder import RunFolder
 
 # %% ../../nbs/inference/04_chat.ipynb #256eba59
@@ -71,9 +72,9 @@ def generate(
     ]
     if not rows:
         return []
-    model, trained_formatter = trained_model(folder)
+    generator, trained_formatter = trained_generator(folder, len(rows))
     parser = parser_for(trained_formatter)
-    completions = replies(model, rows, formatter.stop_ids, max_new_tokens, temperature=temperature)
+    completions = generator.generate(rows, formatter.stop_ids, max_new_tokens, temperature=temperature)
     if raw:
         return [parser.text(completion.ids) for completion in completions]
     cut = sum(completion.end == "length" for completion in completions)
@@ -90,7 +91,7 @@ def generate(
 
 # %% ../../nbs/inference/04_chat.ipynb #8034bed2
 def stream_reply(
-    model: Model,
+    generator: Generator,
     formatter: ChatFormatter,
     prompt: list[int],
     max_new_tokens: int,
@@ -107,8 +108,8 @@ def stream_reply(
         show(Reply(reply.reasoning, "") if parser.is_mark(reply.answer) else reply)
 
     streamer = Streamer(formatter, grow)
-    (completion,) = replies(
-        model, [prompt], formatter.stop_ids, max_new_tokens, temperature=temperature, streamer=streamer
+    (completion,) = generator.generate(
+        [prompt], formatter.stop_ids, max_new_tokens, temperature=temperature, on_growth=streamer
     )
     reply = parser.parse(completion.ids, prompt)
     show(reply)
@@ -126,7 +127,8 @@ class ChatSession:
         raw: bool = False,
         show_reasoning: Callable[[str], None] = lambda piece: None,
     ) -> None:
-        self._model, self._formatter = trained_model(folder)
+        self._folder = folder
+        _, self._formatter = trained_generator(folder)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._show = show
         self._show_reasoning = show_reasoning
@@ -155,16 +157,17 @@ class ChatSession:
         "Answers `text`, and returns whether the model stopped by itself."
         messages = [*self.messages, *about(text, images)]
         ids = _ids(self._formatter, text if self._raw else messages, None, self._raw, "That")
+        generator, _ = trained_generator(self._folder)
         if self._raw:
             streamer = Streamer(self._formatter, lambda piece: self._show(printable(piece)))
             stops = self._formatter.stop_ids
-            (completion,) = replies(
-                self._model, [ids], stops, max_new_tokens, temperature=temperature, streamer=streamer
+            (completion,) = generator.generate(
+                [ids], stops, max_new_tokens, temperature=temperature, on_growth=streamer
             )
             return completion.end == "stop"
         self._shown = Reply("", "")
         reply, completion = stream_reply(
-            self._model, self._formatter, ids, max_new_tokens, temperature, self._show_growth
+            generator, self._formatter, ids, max_new_tokens, temperature, self._show_growth
         )
         if reply.answer:
             self.messages = [*messages, {"role": "assistant", "content": reply.answer}]

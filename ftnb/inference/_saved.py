@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from .._errors import InputError
@@ -24,7 +23,7 @@ from ..config._learning import Precision
 from ..data.chat._formatter import ChatFormatter
 from ..generation._generator import Generator
 from ..generation._lanes import Options, free_bytes_on
-from ..hardware._machine import GIB, choose_precision, detect
+from ..hardware._machine import GIB, choose_precision, detect, spare_ram
 from ..models._load import Model, load_model
 from ..models._processor import pictures_for
 from ..models._spec import DTYPES, ModelSpec, meta_model, model_spec, weight_bytes
@@ -238,7 +237,7 @@ def base_generator(folder: RunFolder, prompts: int = 1) -> Iterator[Generator]:
 # %% ../../nbs/inference/02_saved.ipynb #c66090b9
 def free_bytes() -> tuple[int, int]:
     "Free memory on this process's GPU, if it has one, and on the host."
-    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0, psutil.virtual_memory().available
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0, spare_ram()
 
 # %% ../../nbs/inference/02_saved.ipynb #4ccb138d
 def can_hold(folder: RunFolder) -> bool:
