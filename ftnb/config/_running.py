@@ -125,7 +125,7 @@ class FitSettings(Section):
     )
     graphs: Literal["auto"] | bool = Field(
         "auto",
-        description="Replay micro-batches as CUDA graphs, if there is room. auto does where the card waits for Python.",
+        description="Replay micro-batches, and generation, as CUDA graphs. auto does where the card waits for Python.",
     )
     devices: AutoOrCount = Field("auto", description="How many GPUs to use; without GPUs, how many CPU processes.")
     strategy: Literal["auto", "ddp", "fsdp"] = Field(
