@@ -46,7 +46,8 @@ def _learned_stops(settings: ModelSettings, model: PreTrainedConfig) -> list[int
 
 # %% ../../nbs/models/03_tokenizer.ipynb #31cae297
 def _formatter(model: ModelSettings, data: DataSettings) -> ChatFormatter:
-    key, revision = ("model.tokenizer", None) if model.tokenizer else ("model.name", model.revision)
+    key = "model.tokenizer" if model.tokenizer else "model.name"
+    revision = model.tokenizer_revision if model.tokenizer else model.revision
     tokenizer = load_tokenizer(str(model.tokenizer or model.name), key, model.trust_remote_code, revision)
     if data.pad_token is not None:
         if data.pad_token not in tokenizer.get_vocab():
