@@ -217,7 +217,10 @@ def _lines(path: Path) -> Iterator[dict[str, Any]]:
 def _prepared_again(folder: RunFolder) -> PreparedData:
     data, record = config_data(folder.config().replace(data={"max_bad": 1}), lambda notice: None), folder.record()
     if record is None or data.fingerprint != record.data:
-        raise InputError("The run's data has changed since it trained, so its held-out rows are no longer known.")
+        raise InputError(
+            "The run's data has changed since it trained, or an earlier ftnb misread it, so its held-out rows are no "
+            "longer known. Name a file to score it on, as in `ftnb eval RUN FILE`."
+        )
     return data
 
 # %% ../../nbs/evaluation/01_held_out.ipynb #021af86b
