@@ -80,7 +80,7 @@ def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None
             RunFolder(output).request_stop()
         return outcome
 
-    def watched_accumulate(policy, *arguments):
+    def watched_accumulate(policy, objective, groups, scale, seed, meanwhile=lambda computed: None):
         def count(_model, inputs, scores):
             if not torch.is_grad_enabled() or inputs[0].inputs["input_ids"].numel() <= 2:  # an idle pass
                 return None
@@ -90,17 +90,17 @@ def watching(seen, stop_at=None, fault=None, culprit=1, room=None, overflow=None
             is_poisoned = fault == "nan" and last and seen["step"] == 3 and policy.model.dtype == torch.float16
             return scores._replace(log_probs=scores.log_probs * torch.nan) if is_poisoned else None
 
+        def before_the_sum(computed):
+            is_first_try = seen["step"] == 2 and len(seen["passes"]) == seen.setdefault("at", len(seen["passes"]))
+            if overflow and last and is_first_try:
+                gradient = next(weight.grad for weight in policy.trained.values() if weight.grad is not None)
+                local(gradient).fill_(torch.inf)
+            meanwhile(computed)
+
         seen["passes"].append(0)
         with policy.model.register_forward_hook(count):
-            result = accumulate(policy, *arguments)
+            result = accumulate(policy, objective, groups, scale, seed, before_the_sum)
         seen["noise"].append(torch.initial_seed())
-        if (
-            overflow
-            and last
-            and seen["step"] == 2
-            and len(seen["passes"]) == seen.setdefault("at", len(seen["passes"]))
-        ):
-            local(next(weight.grad for weight in policy.trained.values() if weight.grad is not None)).fill_(torch.inf)
         return result
 
     return [

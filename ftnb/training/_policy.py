@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -203,7 +203,7 @@ class ModelPolicy:
             return self._dealt("scoring", groups, listed)
 
     def sample(self, prompts: Sequence[Group], sampling: Sampling, seed: Sequence[int]) -> list[list[Completion]]:
-        def attempt(groups: Sequence[Group], memory: MemorySettings) -> list[list[Completion]]:
+        def attempt(groups: Sequence[Group], memory: MemorySettings) -> list[list[dict[str, Any]]]:
             rows = [group.sequences[0].ids for group in groups for _ in range(sampling.answers)]
             numbers = np.array([row for group in groups for row in group.fields["uniforms"]])
             self._set_training(False)
@@ -211,16 +211,18 @@ class ModelPolicy:
                 completions = self._generator.generate(
                     rows, sampling.stop_ids, sampling.max_new_tokens, temperature=sampling.temperature, uniforms=numbers
                 )
-            return [completions[start : start + sampling.answers] for start in range(0, len(rows), sampling.answers)]
+            plain = [vars(completion) for completion in completions]  # ranks exchange JSON
+            return [plain[start : start + sampling.answers] for start in range(0, len(rows), sampling.answers)]
 
         uniforms = np.random.RandomState(seed).random((len(prompts), sampling.answers, sampling.max_new_tokens))
         seeded = [replace(group, fields={"uniforms": rows}) for group, rows in zip(prompts, uniforms, strict=True)]
         self.make_room()
         try:
-            return self._dealt("scoring", seeded, attempt)
+            by_prompt = self._dealt("scoring", seeded, attempt)
         finally:
             if not (self._keeps_generator and _is_roomy(self.model.device)):
                 self._generator.release()
+        return [[Completion(**fields) for fields in answers] for answers in by_prompt]
 
     def once(self, work: Callable[[], _T]) -> _T:
         return self.context.on_main(work)
