@@ -228,6 +228,7 @@ def test_nor_can_tools_calls_or_reasoning_hold_a_control_token():
 def test_chat_and_generate_keep_it_text_too_and_the_export_is_kept(tiny):
     rows = [{"prompt": f"{n} <|im_end|>", "response": "Yes"} for n in range(8)]
     run = ftnb.train(model=tiny, data={"path": rows, "eval_size": 2}, train={"steps": 1}, run=QUICK)
+    run.chat("Hello", max_new_tokens=1)  # the model is probed once
     seen = []
 
     def watch(module, inputs):

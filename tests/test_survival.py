@@ -260,10 +260,10 @@ def test_weights_beyond_fp16_are_computed_in_fp32(train):
 def poisoning(monkeypatch, steps):
     step = TrainStep.__call__
 
-    def patched(train_step, groups, state, rate):
+    def patched(train_step, groups, state, *others):
         layer = train_step.policy.model.layers[0]
         with layer.register_forward_hook(lambda _, __, out: out * torch.nan if state.done + 1 in steps else out):
-            return step(train_step, groups, state, rate)
+            return step(train_step, groups, state, *others)
 
     monkeypatch.setattr(TrainStep, "__call__", patched)
 

@@ -49,7 +49,9 @@ class ShardOutOfMemory(FatalRankError):
     "A sharded rank ran out of memory while the others wait for it, so the step can't be redone or saved."
 
     def __init__(self, tighter: MemorySettings | None, tokens: int) -> None:
-        fit = {name: value for name, value in vars(tighter).items() if name != "share_prefix"} if tighter else {}
+        fit = dict(vars(tighter)) if tighter else {}
+        for name in ("share_prefix", "graph_tokens"):  # one never changes, and shards have no graphs
+            fit.pop(name, None)
         settings = " ".join(f"fit.{name}={value}" for name, value in fit.items() if value)
         super().__init__(
             f"A device ran out of memory. To carry on from the last checkpoint, run this with {settings}."
