@@ -31,7 +31,7 @@ test = [json.loads(line) for line in options.test.read_text().splitlines()[: opt
 with tempfile.TemporaryDirectory() as place:
     run = ftnb.train(
         model={"name": MODEL, "quant": "4bit"},
-        data={"path": options.train, "limit": options.rows, "eval_path": test},
+        data={"path": options.train, "limit": options.rows, "limit_by": "first", "eval_path": test},
         run={"output": place, "report_time": 0},
     )
     dtype, held_out = DTYPES[run.config.model.precision], config_data(run.config, print).held_out

@@ -55,7 +55,7 @@ def main() -> None:
         print(f"{tokens:,} tokens in an epoch, {tries:,} in a trie for each chat, {computed:,} computed")
     for checkout in [here, options.against.absolute()] * options.rounds if options.against else []:
         model = {"name": MODEL, "overrides": {"num_hidden_layers": options.layers}}
-        steps = steps_of(checkout, model=model, data=ROWS | {"limit": options.chats})
+        steps = steps_of(checkout, model=model, data=ROWS | {"limit": options.chats, "limit_by": "first"})
         seconds, computed = (sum(step[key] for step in steps) for key in ("seconds", "computed_tokens"))
         print(f"{checkout.name}: {seconds:.0f} s, {computed:,} positions", flush=True)
 

@@ -19,7 +19,9 @@ WORKLOADS = [DATA / name for name in FILES.values()]
 
 def rows_of(path: Path, count: int, model: str = MODEL, length: int = 4096) -> list[dict]:
     """The first examples of a file as ids and labels, so that every contender trains the same tokens."""
-    config = ftnb.Config(model=model, data={"path": path, "limit": count * 2, "eval_size": 0, "max_length": length})
+    config = ftnb.Config(
+        model=model, data={"path": path, "limit": count * 2, "limit_by": "first", "eval_size": 0, "max_length": length}
+    )
     examples = [one for group in config_data(config, lambda _: None).train for one in group.sequences]
     return [{"input_ids": one.ids.tolist(), "labels": one.labels.tolist()} for one in examples[:count]]
 

@@ -69,6 +69,39 @@ def test_the_same_text_in_its_old_encoding_is_read(text):
     assert chats("a.csv")[0] == (text, "yes")
 
 
+@pytest.mark.parametrize(
+    "stray", [b"\x93so\x94 \x96", b"caf\xe9 " * 12, b"".join(b"\xa3%d,no\n" % n for n in range(9))]
+)
+def test_stray_bytes_are_refused_even_if_they_outnumber_the_accents(stray):
+    Path("a.csv").write_bytes(("q,a\nA café?,yes\n" + "A tea?,yes\n" * 20).encode() + stray + b",no\n")
+    with pytest.raises(InputError, match="line 23 is not valid utf-8"):
+        chats("a.csv")
+
+
+def test_an_encoding_whose_letters_often_pass_for_utf8_is_read():
+    Path("a.csv").write_bytes("prompt,response\nสบายดีไหม 0,สบายดี\n".encode("cp874"))
+    assert chats("a.csv") == [("สบายดีไหม 0", "สบายดี")]
+
+
+@pytest.mark.parametrize("header", ["What went wrong with your order?", "What didn't you like?", "Notes"])
+def test_a_forms_answers_are_the_prompt_and_its_timestamps_are_not(header):
+    rows = [[f"2024-01-{n + 1:02} 10:00", f"My order {n} never came.", ("late", "lost")[n % 2]] for n in range(24)]
+    assert chats(saved("a.csv", [["Timestamp", header, "Which team should take it?"], *rows]))[0] == tuple(rows[0][1:])
+
+
+@pytest.mark.parametrize("tags", [["PRON", "VERB", "ADP", "PROPN"], ["O", "O", "O", "LOC"]])
+def test_tags_of_any_scheme_are_refused(tags):
+    lines = [f"{word} {tag}\n" for word, tag in zip(["We", "flew", "to", "Oslo"], tags, strict=True)]
+    Path("a.txt").write_text(("".join(lines) + "\n") * 4)
+    with pytest.raises(InputError, match="a word and its tags"):
+        chats("a.txt")
+
+
+def test_a_glossary_in_sections_is_not_tagged_text(tiny):
+    Path("a.txt").write_text("".join(f"word{n}\tmot{n}\n" + "\n" * (n % 6 == 5) for n in range(24)))
+    assert ftnb.check(model=tiny, data="a.txt").kept == 1
+
+
 BROKEN = [[f"My {thing} came broken.", ("repairs", "returns")[n % 2]] for n, thing in enumerate(THINGS)]
 ASKED = [[f"Where is my {thing} now?", f"Your {thing} is on its way."] for thing in THINGS]
 

@@ -253,7 +253,12 @@ class DataSettings(Section):
     pad_token: str | None = Field(None, description="The token to pad with. By default the tokenizer's own.")
     max_bad: Number = Field(0.1, le=1, description="Stop when more than this share of the rows can't be used.")
     shuffle: bool = Field(True, description="Shuffle each epoch. false keeps the order of the file.")
-    limit: Count | None = Field(None, description="Use only the first rows.")
+    limit: Count | None = Field(None, description="Use only this many rows.")
+    limit_by: Literal["sample", "first"] = Field(
+        "sample",
+        description="Which rows limit takes. sample reads them all, and keeps labels and sources in proportion. "
+        "Plain text or token ids outside a mix always give their first rows.",
+    )
     show: Whole = Field(0, description="Log this many rows, as the model sees them, when training starts.")
     cache_dir: Location | None = Field(
         None, description="Where tokens are kept between runs. By default $FTNB_CACHE, or ~/.cache/ftnb."

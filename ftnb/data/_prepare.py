@@ -27,6 +27,7 @@ from ._auditing import DataRefused, audit_groups, refusal
 from ._encode import Encoding, RowCounts, encode_rows
 from ._groups import Groups, write_groups
 from ._labels import labels_in
+from ._sample import rows_numbered, sampled_numbers
 from ._split import TrainedPrompts, sample, split
 from .chat._formatter import ChatFormatter
 from .chat._templates import unfilled_names
@@ -66,7 +67,7 @@ def _code() -> str:
 # %% ../../nbs/data/06_prepare.ipynb #8ffc3f48
 def _read_from(sources: list[Source]) -> list[Any]:
     elsewhere = {"path", "eval_path", "eval_size", "eval_split", "shuffle", "cache_dir", "max_bad", "template"}
-    elsewhere |= {"replay", "train_size", "split_by", "show", "max_length", "limit"}
+    elsewhere |= {"replay", "train_size", "split_by", "show", "max_length", "limit", "limit_by"}
     files = [(source.identity(), suffix(str(source)), source.entry) for source in sources]
     settings = [(one.settings.model_dump(exclude=elsewhere), one.settings.template == "alpaca") for one in sources]
     return [files, settings, _code()]
@@ -106,15 +107,30 @@ def _key(sources: list[Source], data: DataSettings, encoding: Encoding, max_leng
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else str([type(tokenizer), sorted(tokenizer.get_vocab().items())])
     vocabulary = hashlib.sha256(rules.encode()).hexdigest()
-    settings = [data.max_length, data.limit, encoding.objective.name, encoding.packs_text]
+    settings = [data.max_length, data.limit, data.limit_by, encoding.objective.name, encoding.packs_text]
     chat = [tokenizer.chat_template, tokenizer.special_tokens_map, formatter._start_ids, formatter._pictures.model]
     return digest([_read_from(sources), labels(sources), _names(sources), settings, vocabulary, chat, limits])
+
+# %% ../../nbs/data/06_prepare.ipynb #5d1a8bf5
+def _limited_rows(
+    sources: list[Source], data: DataSettings, prompts_suffice: bool, folder: Path, notify: Notify
+) -> Iterator[Row]:
+    "The rows that `data.limit` leaves. If they are a sample, their numbers are written in `folder`."
+    numbers = None
+    if data.limit and data.limit_by == "sample":
+        rows = rows_in(sources, lambda notice: None, None, prompts_suffice)
+        with tqdm(rows, "Sampling", leave=False, unit=" rows", delay=2, mininterval=1) as watched:
+            numbers = sampled_numbers(watched, data.limit, is_mix=bool(_names(sources)))
+    (folder / "sample.json").write_text(json.dumps(numbers))
+    if numbers is None:
+        return rows_in(sources, notify, data.limit, prompts_suffice)
+    return rows_numbered(rows_in(sources, notify, None, prompts_suffice), numbers)
 
 # %% ../../nbs/data/06_prepare.ipynb #463d4fd1
 def _tokens(sources: list[Source], data: DataSettings, encoding: Encoding, max_length: int) -> tuple[Groups, RowCounts]:
     def build(draft: Path) -> None:
         counts, added = RowCounts(), encoding.formatter.tokenizer.added_tokens_decoder
-        rows = noting(rows_in(sources, counts.notices.append, data.limit, not encoding.objective.needs_answers))
+        rows = noting(_limited_rows(sources, data, not encoding.objective.needs_answers, draft, counts.notices.append))
         with tqdm(rows, "Tokenizing", data.limit, leave=False, unit=" rows", delay=2, mininterval=1) as watched:
             write_groups(draft, encode_rows(watched, encoding, data, max_length, counts, _names(sources)))
         if _key(sources, data, encoding, max_length) != key:
@@ -205,10 +221,14 @@ class PreparedData:
 
     def rows_of(self, groups: Groups) -> Iterator[tuple[int, Row]]:
         "The rows that `train` or `held_out` came from, read again, each with its number."
-        wanted, prompts_suffice = set(groups.rows.tolist()), not self.encoding.objective.needs_answers
-        rows = rows_in(self.sources[groups.folder], lambda notice: None, None, prompts_suffice) if wanted else ()
-        numbered = zip(range(max(wanted, default=0) + 1), rows, strict=False)
-        return ((number, row) for number, row in numbered if number in wanted)
+        wanted = sorted(set(groups.rows.tolist()))
+        if not wanted:
+            return iter(())
+        sampled = json.loads((groups.folder / "sample.json").read_bytes())
+        in_files = [sampled[number] for number in wanted] if sampled else wanted
+        prompts_suffice = not self.encoding.objective.needs_answers
+        rows = rows_in(self.sources[groups.folder], lambda notice: None, None, prompts_suffice)
+        return zip(wanted, rows_numbered(rows, in_files), strict=False)
 
 # %% ../../nbs/data/06_prepare.ipynb #cd32a04f
 def _fingerprint(train: Groups, held_out: Groups, beside: str) -> str:

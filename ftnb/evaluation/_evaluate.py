@@ -24,6 +24,7 @@ from ..config._callables import is_given
 from ..config._preference import BUILT_IN_REWARDS
 from ..data._groups import Group
 from ..data._prepare import cut_length
+from ..data._sample import fair_order, fair_sample
 from ..data.chat._formatter import ChatFormatter
 from ..data.chat._replies import parser_for
 from ._base_answers import example_turns, remembered, with_examples
@@ -32,7 +33,6 @@ from ._findings import Evaluation, figures_of, run_warnings
 from ._held_out import HeldOut, Training, held_out_in, own_held_out, saved_encoding, training_of
 from ._report import as_page, render
 from ._rounds import in_rounds
-from ._sample import fair_order, fair_sample
 from ._scores import score_answers
 from ._trained_rows import after_reasoning
 from ..generation._answers import Answer, Completion

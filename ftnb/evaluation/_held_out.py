@@ -29,13 +29,13 @@ from ..data._audit import audit_summary, audit_warnings, counted
 from ..data._encode import Encoding
 from ..data._groups import Group
 from ..data._prepare import PreparedData, prepare_data
+from ..data._sample import fair_sample
 from ..data._split import TrainedPrompts
 from ..data.chat._replies import parser_for
 from ..data.chat._thinking import thinking_template
 from ..data.pictures._ids import keys_in
 from ..data.pictures._pictures import file_name
 from ._findings import AUDIT, kept_data
-from ._sample import fair_sample
 from ftnb.evaluation._trained_rows import (
     TrainedRow,
     group_from,

@@ -8,7 +8,7 @@ __all__ = ['RunsTable', 'table_of', 'runs_in', 'as_lines']
 # %% ../../nbs/evaluation/10_runs.ipynb #490eae44
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .._errors import InputError, Notify, printable
-from ..config._config import RECORD, learning_settings
+from ..config._config import learning_settings
 from ._findings import kept_data, run_evaluation
 from ..monitor._plots import as_png, plot_runs
+from ..run._earlier import all_runs
 from ..run._events import redacted
 from ..run._folder import RunFolder
-from ..run._sealed import SEAL, read_seal
+from ..run._sealed import read_seal
 
 # %% ../../nbs/evaluation/10_runs.ipynb #c7df3428
 class RunsTable(pd.DataFrame):  # type: ignore[misc]
@@ -93,24 +94,11 @@ def table_of(places: Iterable[Path], notify: Notify) -> RunsTable:
         unknown.append("scored_rows")
     return RunsTable([{key: value for key, value in row.items() if key not in unknown} for row in rows])
 
-# %% ../../nbs/evaluation/10_runs.ipynb #8c920d29
-def _run_folders(root: Path) -> Iterator[Path]:
-    "Every run under `root`. A checkpoint has a record too, but is sealed."
-    seen = set()
-    for place, folders, files in os.walk(root, followlinks=True):
-        real = os.path.realpath(place)
-        if real in seen or RECORD in files:
-            folders.clear()
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if real not in seen and RECORD in files and SEAL not in files:
-            yield Path(place)
-        seen.add(real)
-
 # %% ../../nbs/evaluation/10_runs.ipynb #a190d1f4
 def runs_in(folder: str | os.PathLike[str], notify: Notify) -> RunsTable:
     "The runs under `folder`."
     root = Path(folder).expanduser().absolute()
-    table = table_of(_run_folders(root), notify)
+    table = table_of(all_runs(root), notify)
     if table.empty:
         raise InputError(f"There are no runs in {root}. Give the folder that holds them.")
     return table

@@ -76,6 +76,13 @@ def write_record(folder: Path, record: RunRecord) -> None:
         if (folder / CONFIG).exists() and not is_as_written(folder / CONFIG):
             (folder / CONFIG).rename(unused(folder / "config.edited.yaml"))
 
+# %% ../../nbs/run/03_record.ipynb #f5b48265
+def _keep_first_rows(values: dict[str, Any]) -> None:
+    data = values["config"]["data"]
+    if data.get("limit") and "limit_by" not in data:
+        data["limit_by"] = "first"
+        values.setdefault("resolved", {})["data.limit_by"] = [None, "first"]
+
 # %% ../../nbs/run/03_record.ipynb #1ec2c66f
 def read_record(folder: Path) -> RunRecord | None:
     "The record in `folder`, unless it is missing or unreadable."
@@ -85,6 +92,7 @@ def read_record(folder: Path) -> RunRecord | None:
         if values["format"] > FORMAT:
             raise InputError(f"{folder} was written by a newer ftnb, in format {values['format']}. {advice}")
         values = converted(values) if values["format"] == 1 else values
+        _keep_first_rows(values)
         try:
             values["config"] = as_opened(Config(**values["config"]), folder)
         except InputError as error:

@@ -15,9 +15,8 @@ from pathlib import Path
 from .._errors import InputError, printable
 from ..config._config import KEPT_DATA
 from ..config._pairs import as_typed
-from ..run._earlier import runs_under
+from ..run._earlier import all_runs
 from ..run._folder import METRICS, RunFolder, Status
-from ..run._sealed import SEAL
 from ._choices import home
 from ._texts import SCHEMA, Texts, to_texts
 
@@ -59,7 +58,7 @@ class RunList:
     def read(self) -> list[ListedRun]:
         "The most recently trained first. No two have the same name."
         runs = []
-        for place in {*(place for place in runs_under([home().parent]) if not (place / SEAL).exists()), *self.others}:
+        for place in {*all_runs(home().parent), *self.others}:
             with suppress(InputError, OSError):
                 folder = RunFolder(place)
                 stamp = (place / METRICS).stat().st_mtime_ns, folder.running

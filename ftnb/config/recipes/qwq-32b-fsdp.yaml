@@ -9,7 +9,7 @@ model:
     rope_parameters: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
 data:
   path:                       # a save_to_disk folder with a text column
-  limit:                      # use only the first rows
+  limit:                      # use only this many rows
   max_length: 4096            # a longer text is split
   eval_size: 0
   pad_token: <|endoftext|>

@@ -13,6 +13,7 @@ import lzma
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TextIO
@@ -35,12 +36,20 @@ def open_bytes(path: File) -> Iterator[IO[bytes]]:
 # %% ../../../nbs/data/readers/03_text.ipynb #df577505
 _UNICODE_OR_WESTERN = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
-# %% ../../../nbs/data/readers/03_text.ipynb #2d3ce79d
-def _is_mostly_utf8(sample: bytes) -> bool:
-    valid = sample.decode("utf-8", "ignore")
-    characters = len(valid) - len(valid.encode("ascii", "ignore"))  # of several bytes each
-    stray_bytes = len(sample) - len(valid.encode())
-    return 2 * characters >= stray_bytes
+# %% ../../../nbs/data/readers/03_text.ipynb #cb2cbe6f
+def _is_utf8(text: bytes) -> bool:
+    return text.decode("utf-8", "ignore").encode() == text
+
+# %% ../../../nbs/data/readers/03_text.ipynb #370e90aa
+def _is_damaged_utf8(sample: bytes) -> bool:
+    "Whether some of its lines with accents are sound UTF-8, or else most of its accents are."
+    accented = [line for line in set(sample.splitlines()) if not line.isascii()]
+    if 20 * sum(map(_is_utf8, accented)) >= len(accented):
+        return True
+    sizes = Counter[bool]()
+    for run in re.findall(rb"[\x80-\xff]+", sample):
+        sizes[_is_utf8(run)] += len(run)
+    return sizes[True] >= sizes[False]
 
 # %% ../../../nbs/data/readers/03_text.ipynb #69e525b7
 def _encoding(path: File, infer: bool, notify: Notify) -> str:
@@ -61,7 +70,7 @@ def _encoding(path: File, infer: bool, notify: Notify) -> str:
     name = guess["encoding"] or "utf-8"
     if name.lower().startswith(("utf", "iso-2022", "iso2022", "hz")):  # none of which is guessed from its accents
         return name
-    if guess["confidence"] < 0.005 or _is_mostly_utf8(sample):
+    if guess["confidence"] < 0.005 or _is_damaged_utf8(sample):
         return "utf-8"
     text = sample.decode(name, "ignore")
     accent = re.search(r"[^\0-\x7f]", text)

@@ -185,7 +185,8 @@ def _inputs(columns: list[Column], answer: Column | None) -> list[Column]:
     subjects = [one for one in others if one.hint == "passage" or spelled(one.name) == "target"]
     subjects = [one for one in subjects if one.kind == "label" and _varies(one)]
     rest = [one for one in others if one.hint in ("", "input", "aside", "label") and one.kind != "id"]
-    return texts + subjects if texts else rest[:1]
+    prose = [column for column in rest if column.kind == "text" and column.words > 3]
+    return texts + subjects if texts else (prose or rest)[:1]
 
 # %% ../../../nbs/data/shapes/06_guesses.ipynb #dc45fe32
 def _named(columns: list[Column], names: list[str]) -> list[Column]:

@@ -65,6 +65,12 @@ def require_filled(meaning: str, rows: Sequence[dict[str, Any]], columns: Sequen
             cause = f"The column {name!r} is empty in {'every row' if len(rows) < 1000 else 'the first 1,000 rows'}."
             raise unsure(cause, names, f"Fill it in, or name another in data.columns.{meaning}.")
 
+# %% ../../../nbs/data/shapes/09_misreadings.ipynb #10aec222
+def _are_tags(column: Sequence[str], has_tabs: bool) -> bool:
+    "Tags are written in capitals, as `NOUN` is, or in a column of their own they repeat."
+    in_capitals = sum(bool(re.fullmatch(r"[A-Z][A-Z$_:-]*", tag)) for tag in column)
+    return in_capitals >= 0.7 * len(column) or (has_tabs and 2 * len(set(column)) <= len(column))
+
 # %% ../../../nbs/data/shapes/09_misreadings.ipynb #b284a69b
 def _is_tagged(text: str) -> bool:
     lines = [line for line in text.splitlines()[:500] if not line.startswith(("# ", "-DOCSTART-"))]
@@ -72,13 +78,15 @@ def _is_tagged(text: str) -> bool:
     widths = [len(row) for row in rows]
     if len(rows) < 5 or widths[1] < 2 or widths.count(widths[1]) < 0.9 * len(rows):
         return False
-    for column in zip(*(row[1:] for row in rows if len(row) == widths[1]), strict=True):
+    columns = list(zip(*(row[1:] for row in rows if len(row) == widths[1]), strict=True))
+    for column in columns:
         begun = sum(bool(re.match(r"[BIESLU]-\w", tag)) for tag in column)
         if begun and "O" in column and begun + column.count("O") >= len(column) - 1:
             return True
     sentences = re.split(r"\n\s*\n", "\n".join(lines).strip())
     has_tabs = all(line.count("\t") == widths[1] - 1 for line in lines[:-1] if line.strip())
-    return has_tabs and 2 < len(sentences) <= len(rows) / 3
+    has_tags = any(_are_tags(column, has_tabs) for column in columns)
+    return has_tags and 2 < len(sentences) <= len(rows) / 3
 
 # %% ../../../nbs/data/shapes/09_misreadings.ipynb #9260f73f
 def require_untagged(name: str, rows: Sequence[dict[str, Any]]) -> None:

@@ -49,9 +49,9 @@ def hint_of(name: str) -> str:
     if hint := _BY_MEANING.get(meaning_of(name)):
         return hint
     words = spelled(re.sub(r"(?<=[a-z])(?=[A-Z0-9])", " ", name.rpartition(".")[2])).split("_")
-    if {"incorrect", "wrong", "distractor", "plausible"} & set(words) or name.lower().startswith(
-        ("meta.", "metadata.")
-    ):
+    is_question = name.endswith("?")  # as on a form, where `like` or `wrong` is no note
+    is_wrong_answer = not is_question and {"incorrect", "wrong", "distractor", "plausible"} & set(words)
+    if is_wrong_answer or name.lower().startswith(("meta.", "metadata.")):
         return "aside"
     if re.fullmatch(r"op[a-e]|(option|choice|answer|ans|opt)_[a-e]", "_".join(words)):
         return "choices"
@@ -62,6 +62,8 @@ def hint_of(name: str) -> str:
     if words[0] in ("is", "has") and words[1:]:
         return "label"
     hints = [hint for word in words if (hint := _HINTS.get(word) or _HINTS.get(word.removesuffix("s")))]
+    if is_question:
+        hints = [hint for hint in hints if hint not in ("aside", "id")]
     if hints[:1] == ["answer"] and hints[-1] in ("id", "choices") and words[-1] not in ("id", "choices", "options"):
         return "answer"  # as in answerKey or correct_option
     if hints[-1:] == ["input"] and hints[1:]:
