@@ -89,6 +89,18 @@ def test_a_forms_answers_are_the_prompt_and_its_timestamps_are_not(header):
     assert chats(saved("a.csv", [["Timestamp", header, "Which team should take it?"], *rows]))[0] == tuple(rows[0][1:])
 
 
+@pytest.mark.parametrize("header", ["Ticket", "Message", "What went wrong?"])
+def test_a_timestamp_does_not_stand_in_for_an_empty_column_of_text(header):
+    rows = [[f"2024-01-{n + 1:02} 10:00", "", ("late", "lost")[n % 2]] for n in range(24)]
+    with pytest.raises(InputError, match="is empty in every row"):
+        chats(saved("a.csv", [["Timestamp", header, "Team"], *rows]))
+
+
+def test_a_spare_empty_column_stops_nothing():
+    rows = [[n * 7 % 24, ("even", "odd")[n % 2], ""] for n in range(24)]
+    assert chats(saved("a.csv", [["Figure", "label", "Comments"], *rows]))[1] == ("7", "odd")
+
+
 @pytest.mark.parametrize("tags", [["PRON", "VERB", "ADP", "PROPN"], ["O", "O", "O", "LOC"]])
 def test_tags_of_any_scheme_are_refused(tags):
     lines = [f"{word} {tag}\n" for word, tag in zip(["We", "flew", "to", "Oslo"], tags, strict=True)]

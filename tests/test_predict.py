@@ -2,6 +2,7 @@
 
 import datetime
 import errno
+import gc
 import json
 import os
 from decimal import Decimal
@@ -313,3 +314,31 @@ def test_each_layout_of_a_mixed_folder_is_asked_as_it_was_trained(tiny, monkeypa
     Path(run.path, "ftnb-data", "readings.json").unlink()  # as format 2 first stored its runs
     run.predict(unanswered[:1])
     assert asked == [formatter.prompt_ids(prompts[0])]
+
+
+def test_a_lone_note_under_a_blank_heading_comes_back(classifier):
+    Path("in.csv").write_text("id,text,\n1,bbb,\n2,cccc,call back\n3,bbb,\n")
+    table = classifier.predict("in.csv")
+    assert table.iloc[1].tolist()[:4] == ["2", "cccc", "call back", "is_c"]
+
+
+def test_two_parquet_columns_of_one_name_both_come_back(classifier):
+    parquet.write_table(pa.table([["bbb"], pa.array([1], pa.int8()), [2.5]], names=["text", "n", "n"]), "in.parquet")
+    classifier.predict("in.parquet", out="out.parquet")
+    written = parquet.read_table("out.parquet")
+    assert (written["n"].type, written["n"][0].as_py(), written["n.1"][0].as_py()) == (pa.int8(), 1, 2.5)
+
+
+@pytest.mark.parametrize("out", READ)
+def test_a_dataframes_named_index_is_written(classifier, out):
+    frame = pd.DataFrame({"text": ["bbb", "cccc"]}, index=pd.Index(["k1", "k2"], name="key"))
+    assert list(classifier.predict(frame, out=f"out.{out}").index) == ["k1", "k2"]
+    written = READ[out](f"out.{out}").reset_index()
+    assert (list(written.key), list(written.prediction)) == (["k1", "k2"], ["is_b", "is_c"])
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_cell_too_long_for_a_workbook_gives_one_error(classifier):
+    with pytest.raises(ftnb.InputError, match="32,767"):
+        classifier.predict([{"text": "bbb", "note": "y" * 40_000}], out="out.xlsx")
+    gc.collect()

@@ -148,6 +148,8 @@ class Run:
 
         options: Any = {"column": column, "sheet": sheet, "max_new_tokens": max_new_tokens, "overwrite": overwrite}
         frame = data if isinstance(data, DataFrame) else None
+        if frame is not None and all(name is not None and name not in frame for name in frame.index.names):
+            data = frame.reset_index()  # a named index is a column of the file
         with predicted(self._folder, self._as_path(data), out, say, frame=frame, **options) as predictions:
             return predictions.to_pandas()
 

@@ -11,6 +11,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from datetime import date, time
 from itertools import islice
 from pathlib import Path
@@ -72,10 +73,12 @@ def _write_workbook(path: Path, columns: list[str], rows: Rows) -> None:
             cell.data_type = "s"  # or one that begins with = would be a formula
         return cell
 
-    sheet = (book := Workbook(write_only=True)).create_sheet()
-    sheet.append([cell_of(name) for name in columns])
-    for row in rows():
-        sheet.append([cell_of(row.get(name)) for name in columns])
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+    with closing(sheet):  # one that an error leaves open prints tracebacks when it is collected
+        sheet.append([cell_of(name) for name in columns])
+        for row in rows():
+            sheet.append([cell_of(row.get(name)) for name in columns])
     book.save(path)
 
 # %% ../../nbs/data/07_writers.ipynb #993d16fb

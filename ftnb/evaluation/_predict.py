@@ -137,7 +137,8 @@ class Predictions:
         table = self.table.typed()
         if self.frame is not None and len(self.frame) == self.table.count:
             with suppress(pyarrow.ArrowException, ValueError, OverflowError):  # a column may mix types
-                table = pyarrow.Table.from_pandas(self.frame, preserve_index=False)
+                has_named_index = len(self.table.columns) > len(self.frame.columns)
+                table = pyarrow.Table.from_pandas(self.frame, preserve_index=has_named_index)
         if table is None:
             return None
         for position, (name, kind) in enumerate(zip(self.added, ("string", "float64"), strict=False)):

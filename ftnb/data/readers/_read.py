@@ -21,7 +21,7 @@ from ._json import parse_json, read_json
 from ._nested import unfolded
 from ._records import MAX_CHARACTERS, Record, RowError, within_limit
 from ._sources import FORMATS, PICTURES, File, Source, pictures_under, suffix
-from ._tables import read_csv
+from ._tables import distinct_names, read_csv
 from ._text import open_bytes, open_text, read_document
 from ._workbooks import read_workbook
 from ..shapes._columns import recognised
@@ -57,9 +57,8 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
             return {name: dict(enumerate(features[name]["names"])) for name in kinds if kinds[name] == "ClassLabel"}
     return {}
 
-# %% ../../../nbs/data/readers/09_read.ipynb #50da7044
-def arrow_batches(file: IO[bytes], is_parquet: bool) -> Iterator[Any]:
-    "The record batches of a Parquet or Arrow file."
+# %% ../../../nbs/data/readers/09_read.ipynb #07210fdf
+def _stored_batches(file: IO[bytes], is_parquet: bool) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
@@ -72,6 +71,13 @@ def arrow_batches(file: IO[bytes], is_parquet: bool) -> Iterator[Any]:
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
         yield from pyarrow.ipc.open_stream(file)
+
+# %% ../../../nbs/data/readers/09_read.ipynb #50da7044
+def arrow_batches(file: IO[bytes], is_parquet: bool) -> Iterator[Any]:
+    "The record batches of a Parquet or Arrow file. A repeated column name gets a number."
+    for batch in _stored_batches(file, is_parquet):
+        names = distinct_names(batch.schema.names)
+        yield batch if names == batch.schema.names else batch.rename_columns(names)
 
 # %% ../../../nbs/data/readers/09_read.ipynb #44c58e50
 def _read_arrow(path: File, is_parquet: bool) -> Iterator[Record]:
@@ -135,11 +141,20 @@ def _read_file(path: File, data: DataSettings, notify: Notify) -> Iterator[Recor
             reader = read_json if kind == "json" else read_csv
             yield from read_document(file) if kind == "text" else reader(file, path, data, notify)
 
+# %% ../../../nbs/data/readers/09_read.ipynb #33411010
+def _examples(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        if record.doubt:
+            yield Record(record.place, record.doubt)
+        elif record.is_example:
+            yield record
+
 # %% ../../../nbs/data/readers/09_read.ipynb #a186156d
 def read_records(source: Source, notify: Notify, label: str = "", every_row: bool = False) -> Iterator[Record]:
     "The records of one file, with `label` before each one's place. `every_row` keeps those that aren't examples."
     records = _read_file(source.file(), source.settings, notify)
-    records = (record for record in records if every_row or record.is_example)
+    if not every_row:
+        records = _examples(records)
     for record in unfolded(records, source.settings) if source.settings.infer else records:
         record.place = label + record.place
         yield record

@@ -30,6 +30,7 @@ class Record:
     closes: bool = True
     written: list[tuple[str, Any]] | None = None  # a table's cells, with those of unnamed and repeated columns
     is_example: bool = True  # a table's blank row isn't, nor is one that repeats its header
+    doubt: RowError | None = None  # why it isn't learned from, though all of its cells could be read
 
 # %% ../../../nbs/data/readers/00_records.ipynb #3942f5cd
 class TypedCell(str):

@@ -10,6 +10,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, count, dropwhile, islice, tee, zip_longest
 from typing import Any, TextIO
 
@@ -228,7 +229,11 @@ def table_records(rows: Iterable[Line], unit: str, path: File, data: DataSetting
             yield Record(place, cells)
         elif unit == "line" and not _is_blank(cells) and (len(cells) > width or filled(cells[len(names) :])):
             fix = f"It has {len(cells)} for {len(names)} columns. Put quotes around a cell that holds the separator."
-            yield Record(place, RowError("more cells than columns", fix))
+            fault = RowError("more cells than columns", fix)
+            if len(cells) > len(header):
+                yield Record(place, fault)
+            else:  # under a blank heading is a note, or the rest of a cell that a spreadsheet split
+                yield replace(_record(place, cells, names, usable), doubt=fault)
         elif cells or unit == "row":  # an empty line is no row
             yield _record(place, cells, names, usable)
 

@@ -59,9 +59,16 @@ def require_filled(meaning: str, rows: Sequence[dict[str, Any]], columns: Sequen
     ):
         return
     names = list(dict.fromkeys(name for row in rows for name in row))
-    for name in names:
+    has_prose = any(
+        column.kind == "text" and column.hint not in ("aside", "id", *_STAND_INS["response"][1]) for column in columns
+    )
+    if meaning == "prompt" and not has_prose:  # or a date or a price would become the prompt
+        hints = hints | {"", "input", "passage"}
+    last_filled = max((names.index(column.name) for column in columns if column.name in names), default=0)
+    for position, name in enumerate(names):
         is_empty = all(row.get(name) is None or not str(row[name]).strip() for row in rows)
-        if is_empty and hint_of(name) in hints:
+        is_spare = position > last_filled and hint_of(name) not in _STAND_INS[meaning][0]
+        if is_empty and hint_of(name) in hints and not is_spare:
             cause = f"The column {name!r} is empty in {'every row' if len(rows) < 1000 else 'the first 1,000 rows'}."
             raise unsure(cause, names, f"Fill it in, or name another in data.columns.{meaning}.")
 
