@@ -100,6 +100,37 @@ def test_labels_are_learned_scored_and_predicted_bare(trained, template, reasons
     assert run.chat("500 refund", keep_reasoning=True).endswith("refund.\n</think>\n\nbilling") == reasons
 
 
+def test_answers_with_another_models_marks_are_scored_and_predicted_bare(monkeypatch, capsys):
+    with Path(write_tickets("rows.csv", 120, True)).open() as file:
+        rows = [
+            {"question": row["question"], "answer": f"<think>{row['reasoning']}</think>{row['answer']}"}
+            for row in csv.DictReader(file)
+        ]
+    run = ftnb.train(
+        model={"name": save_model("gptoss", "base"), "precision": "fp32"},
+        method="full",
+        data={"path": rows, "eval_size": 16},
+        train={"steps": 120, "lr": 4e-3},
+        run={"report_time": 0},
+    )
+    assert run.evaluate()["verdict"].startswith("Better: accuracy is 100%")
+    assert run.predict([{"question": "500 refund"}]).prediction[0] == "billing"
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "stdin", io.StringIO("500 refund\n"))
+    chat(run.path)
+    assert capsys.readouterr().out == "billing\n"
+
+
+@pytest.mark.parametrize("answer", [{"response": "Yes", "reasoning": "Hm."}, {"response": "<think>Hm.</think>Yes"}])
+def test_reasoning_is_not_trained_behind_a_prompt_that_switches_it_off(answer):
+    model = save_model("qwen3_5_think", "base")
+    off = {"template_options": {"enable_thinking": False}}
+    with pytest.raises(ftnb.InputError, match="has reasoning, but enable_thinking is false"):
+        ftnb.check(model=model, data={"path": [{"prompt": "Well?"} | answer]} | off)
+    rows = [{"prompt": "Well?", "response": "<think>\n\n</think>\n\nYes"}]
+    assert ftnb.check(model=model, data={"path": rows} | off).kept == 1
+
+
 @pytest.mark.parametrize("template", ["qwen3_5_nothink", "gemma4_v10"])
 def test_the_confidence_is_the_labels_share_after_the_reasoning_in_stock_transformers(trained, template):
     run = trained(template, True)

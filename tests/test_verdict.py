@@ -150,6 +150,14 @@ def test_better_must_beat_the_commonest_answer(wanted, said, opening, has_base):
     assert score_answers(rows, set(wanted))["verdict"].startswith(expected)
 
 
+def test_one_final_number_for_every_prompt_is_not_better():
+    ends = {"before_end": "stop", "after_end": "stop"}
+    rows = [
+        {"wanted": f"Step {n}. #### {int(n % 5 == 0)}", "before": "?", "after": f"So {n}: 0"} | ends for n in range(60)
+    ]
+    assert score_answers(rows, ())["verdict"].startswith("No clear difference from always answering '0'")
+
+
 def test_one_text_for_every_prompt_is_not_better():
     ends = {"before_end": "stop", "after_end": "stop"}
     rows = [{"wanted": f"Order {n} is late.", "before": "?", "after": "Your order is late."} | ends for n in range(30)]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RowFinding', 'SourceCounts', 'RowCounts', 'RowFilter', 'Encoding', 'within_vocabulary', 'encode_rows']
 
-# %% ../../nbs/data/01_encode.ipynb #6dab7d2b
+# %% ../../nbs/data/01_encode.ipynb #4030305e
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -147,6 +148,17 @@ def _pair_pieces(row: Preference, formatter: ChatFormatter, reach: int) -> list[
     row.chosen_sequences = len(chosen)
     return chosen + rejected
 
+# %% ../../nbs/data/01_encode.ipynb #f0c8609e
+def _require_room_to_reason(row: Row, formatter: ChatFormatter) -> None:
+    if formatter._template.variables.get("enable_thinking", True) or not isinstance(
+        row, Conversation | Rated | Preference
+    ):
+        return
+    answer = row.chosen[-1] if isinstance(row, Preference) else row.messages[-1]
+    if answer.get("reasoning_content") or re.match(r"\s*<think>(?!\s*</think>)", answer["content"]):
+        fix = "Take enable_thinking out of data.template_options or the row, or take the reasoning out of the answer."
+        raise RowError("it has reasoning, but enable_thinking is false", fix)
+
 # %% ../../nbs/data/01_encode.ipynb #4faa7271
 def _pieces(row: Row, formatter: ChatFormatter, train_on: str, reach: int) -> list[RenderedChat]:
     if isinstance(row, Text):
@@ -154,6 +166,7 @@ def _pieces(row: Row, formatter: ChatFormatter, train_on: str, reach: int) -> li
     for name in sorted(row.template_options.keys() - formatter._taken(row.template_options).keys()):
         row.notes.append(f"chat_template_kwargs has {name[:40]!r}, which the chat template doesn't read")
     formatter = formatter._with_options(row.template_options)
+    _require_room_to_reason(row, formatter)
     if isinstance(row, PromptOnly):
         require_question_last(row.messages)
         piece = formatter._asking(row.messages, row.tools)

@@ -134,15 +134,30 @@ def _measure(
     both = _finished(rows, "after", rival) if rival else []
     return {"name": name, **found, "gain": of(both, "after", rival) if both else None}
 
-# %% ../../nbs/evaluation/03_scores.ipynb #aba68d59
-def _commonest(score: _Score, rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+# %% ../../nbs/evaluation/03_scores.ipynb #b61b277b
+def _scored_part(name: str, answer: str) -> str:
+    "What the score called `name` compares. Worked answers that all differ may still end in the same number."
+    if name == "Right final number":
+        return str(_last_number(answer))
+    if name == "Right JSON":
+        return json.dumps(_parsed(answer), sort_keys=True, ensure_ascii=False)
+    return answer
+
+# %% ../../nbs/evaluation/03_scores.ipynb #9013d17d
+def _commonest(name: str, score: _Score, rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     "The one answer to give to every row, with its score. None if neither the wanted nor the given answers repeat."
-    answer, count = Counter(row["wanted"] for row in rows).most_common(1)[0]
-    if count == 1:
-        answer, count = Counter(row["after"] for row in rows).most_common(1)[0]
-        if count == 1 or 2 * count <= len(rows):
-            return None
-    return {"answer": answer, "score": fmean(float(score(answer, row["wanted"]) or 0) for row in rows)}
+    answers = []
+    wanted, count = Counter(_scored_part(name, row["wanted"]) for row in rows).most_common(1)[0]
+    if count > 1:
+        answers.append(wanted)
+    given, count = Counter(row["after"] for row in rows).most_common(1)[0]
+    if count > 1 and 2 * count > len(rows):
+        answers.append(given)
+    means = {answer: fmean(float(score(answer, row["wanted"]) or 0) for row in rows) for answer in answers}
+    if not means:
+        return None
+    best = max(means, key=means.__getitem__)
+    return {"answer": best, "score": means[best]}
 
 # %% ../../nbs/evaluation/03_scores.ipynb #b726080e
 def _verdict(scores: dict[str, Any], rows: Sequence[dict[str, Any]]) -> str:
@@ -196,7 +211,7 @@ def score_answers(answers: Sequence[dict[str, Any]], labels: Collection[str]) ->
         return {}
     has_labels = fmean(row["wanted"] in labels for row in rows) >= 0.5
     functions = scores_for([row["wanted"] for row in rows], has_labels)
-    main = next(iter(functions.values()))
+    main_name, main = next(iter(functions.items()))
     for row in rows:
         row["score"] = float(main(row["after"], row["wanted"]) or 0)
     kinds: dict[str, Any] = {name: partial(_mean_score, score) for name, score in functions.items()}
@@ -209,7 +224,7 @@ def score_answers(answers: Sequence[dict[str, Any]], labels: Collection[str]) ->
         "rows": len(rows),
         "against": rival,
         "compared": len(_finished(rows, rival)) if rival else 0,
-        "commonest": _commonest(main, rows),
+        "commonest": _commonest(main_name, main, rows),
         "measures": [_measure(name, function, rows, rival) for name, function in kinds.items()],
     }
     if has_labels:

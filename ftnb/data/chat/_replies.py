@@ -152,7 +152,10 @@ class ReplyParser:
             text = block[1].lstrip().removeprefix(self._next_message).lstrip()
             block = self._reasoning_block(text)
         if self._header and self._header in text:
-            text = text.partition(self._header)[2]
+            text = text.partition(self._header)[2].lstrip()
+            if text.startswith(_THINK.opening):  # it was trained on answers that have another model's marks
+                thought, rest = self._split(text)
+                return "\n\n".join([*thoughts, thought]), rest
         return "\n\n".join(thoughts), text.lstrip()
 
     def is_mark(self, text: str) -> bool:
