@@ -18,6 +18,7 @@ import ftnb
 from ftnb.cli._chat import chat
 from ftnb.data.chat._replies import Reply, ReplyParser
 from ftnb.evaluation._compare import stream_answers
+from ftnb.generation._answers import Completion
 from ftnb.models._tiny import tiny_model, tiny_tokenizer
 from ftnb.run._folder import RunFolder
 from ftnb.run._sealed import read_seal
@@ -232,9 +233,9 @@ def test_a_row_is_asked_with_its_own_template_options():
 def grpo(template, said, rewards, monkeypatch, form="text", steps=1):
     """Trains on answers that are always `said`."""
     model = save_model(template, "base")
-    ids = AutoTokenizer.from_pretrained(model).encode(said)
+    answer = Completion(AutoTokenizer.from_pretrained(model).encode(said), "stop" if said.endswith(">") else "length")
     monkeypatch.setattr(
-        ModelPolicy, "sample", lambda _, prompts, sampling, seed: [[ids] * sampling.answers] * len(prompts)
+        ModelPolicy, "sample", lambda _, prompts, sampling, seed: [[answer] * sampling.answers] * len(prompts)
     )
     questions = [f"{number} refund" for number in range(16)]
     if form == "messages":
