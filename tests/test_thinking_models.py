@@ -233,7 +233,8 @@ def test_a_row_is_asked_with_its_own_template_options():
 def grpo(template, said, rewards, monkeypatch, form="text", steps=1):
     """Trains on answers that are always `said`."""
     model = save_model(template, "base")
-    answer = Completion(AutoTokenizer.from_pretrained(model).encode(said), "stop" if said.endswith(">") else "length")
+    ids = AutoTokenizer.from_pretrained(model).encode(said)
+    answer = Completion(ids, "stop" if said.endswith(">") else "length", log_probs=[0.0] * len(ids))
     monkeypatch.setattr(
         ModelPolicy, "sample", lambda _, prompts, sampling, seed: [[answer] * sampling.answers] * len(prompts)
     )
