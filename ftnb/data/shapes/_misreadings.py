@@ -59,11 +59,24 @@ def require_filled(meaning: str, rows: Sequence[dict[str, Any]], columns: Sequen
     ):
         return
     names = list(dict.fromkeys(name for row in rows for name in row))
-    for name in names:
+    has_prose = any(
+        column.kind == "text" and column.hint not in ("aside", "id", *_STAND_INS["response"][1]) for column in columns
+    )
+    if meaning == "prompt" and not has_prose:  # or a date or a price would become the prompt
+        hints = hints | {"", "input", "passage"}
+    last_filled = max((names.index(column.name) for column in columns if column.name in names), default=0)
+    for position, name in enumerate(names):
         is_empty = all(row.get(name) is None or not str(row[name]).strip() for row in rows)
-        if is_empty and hint_of(name) in hints:
+        is_spare = position > last_filled and hint_of(name) not in _STAND_INS[meaning][0]
+        if is_empty and hint_of(name) in hints and not is_spare:
             cause = f"The column {name!r} is empty in {'every row' if len(rows) < 1000 else 'the first 1,000 rows'}."
             raise unsure(cause, names, f"Fill it in, or name another in data.columns.{meaning}.")
+
+# %% ../../../nbs/data/shapes/09_misreadings.ipynb #10aec222
+def _are_tags(column: Sequence[str], has_tabs: bool) -> bool:
+    "Tags are written in capitals, as `NOUN` is, or in a column of their own they repeat."
+    in_capitals = sum(bool(re.fullmatch(r"[A-Z][A-Z$_:-]*", tag)) for tag in column)
+    return in_capitals >= 0.7 * len(column) or (has_tabs and 2 * len(set(column)) <= len(column))
 
 # %% ../../../nbs/data/shapes/09_misreadings.ipynb #b284a69b
 def _is_tagged(text: str) -> bool:
@@ -72,13 +85,15 @@ def _is_tagged(text: str) -> bool:
     widths = [len(row) for row in rows]
     if len(rows) < 5 or widths[1] < 2 or widths.count(widths[1]) < 0.9 * len(rows):
         return False
-    for column in zip(*(row[1:] for row in rows if len(row) == widths[1]), strict=True):
+    columns = list(zip(*(row[1:] for row in rows if len(row) == widths[1]), strict=True))
+    for column in columns:
         begun = sum(bool(re.match(r"[BIESLU]-\w", tag)) for tag in column)
         if begun and "O" in column and begun + column.count("O") >= len(column) - 1:
             return True
     sentences = re.split(r"\n\s*\n", "\n".join(lines).strip())
     has_tabs = all(line.count("\t") == widths[1] - 1 for line in lines[:-1] if line.strip())
-    return has_tabs and 2 < len(sentences) <= len(rows) / 3
+    has_tags = any(_are_tags(column, has_tabs) for column in columns)
+    return has_tags and 2 < len(sentences) <= len(rows) / 3
 
 # %% ../../../nbs/data/shapes/09_misreadings.ipynb #9260f73f
 def require_untagged(name: str, rows: Sequence[dict[str, Any]]) -> None:
