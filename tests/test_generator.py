@@ -255,3 +255,98 @@ def test_a_thousand_labels_cost_a_few_times_what_ten_do(device):
             generator.choose(PROMPTS[:4], labels_of(count - 4) | learned)
             costs.append(sum(passes))
     assert costs[1] < 10 * costs[0]
+
+
+def test_a_prompt_that_overflows_spoils_no_other_answer(device):
+    model = tiny_model(tie_word_embeddings=False).to(device).eval()
+    model.get_input_embeddings().weight.data[77] = torch.inf
+    sound = [[5, 6], [8, 9, 10, 11, 12, 13, 14, 15], [*range(100, 170), 5], [*range(100, 170), 6]]
+    expected = [stock_answer(model, np.array(prompt), 4) for prompt in sound]
+    overflowing = [[5, 6, 8, 9, 10, 11, 77], [*range(100, 170), 77]]
+    with generator_of(model) as generator:
+        generator.generate(overflowing * 2, [], 4)
+        assert [answer.ids for answer in generator.generate(sound, [], 4)] == expected
+    with generator_of(model) as generator:
+        assert [answer.ids for answer in generator.generate(sound + overflowing, [], 4)[:4]] == expected
+        assert [answer.ids for answer in generator.generate(sound, [], 4)] == expected
+
+
+def test_a_number_just_under_one_draws_no_impossible_token(device):
+    model = tiny_model().to(device)
+    with generator_of(model) as generator:
+        (greedy,) = generator.generate([[5, 6]], [], 4)
+        assert generator.generate([[5, 6]], [], 4, temperature=1e-6, uniforms=np.full((1, 4), 1 - 1e-9)) == [greedy]
+
+
+def test_running_out_of_memory_once_does_not_slow_later_calls(device):
+    model = loaded("qwen3", device, quant="4bit")
+    prompts = [[5 + index, 9] for index in range(16)]
+    notices = []
+
+    def fail(_, inputs):
+        if len(notices) < 2:
+            raise torch.OutOfMemoryError
+
+    with generator_of(model, graphs=False, notify=notices.append) as generator:
+        generator.generate(prompts, [], 3)
+        size = generator.nbytes
+        with model.get_input_embeddings().register_forward_pre_hook(fail):
+            generator.generate(prompts[:1], [], 3)
+        with passes_of(model) as passes:
+            generator.generate(prompts, [], 3)
+        assert (passes, generator.nbytes) == ([32, 16, 16], size)
+
+
+def test_a_cache_that_fills_the_memory_is_not_kept(device, monkeypatch):
+    with generator_of(tiny_model().to(device)) as generator:
+        expected = generator.generate(PROMPTS, [], 3)
+        size = generator.nbytes
+        monkeypatch.setattr("ftnb.generation._lanes.free_bytes_on", lambda device: 2 * size)
+        assert generator.generate(PROMPTS, [], 3) == expected
+        assert generator.nbytes == 0 < size
+
+
+@pytest.mark.parametrize("last", [0, 1], ids=["prompts", "step"])
+def test_a_call_that_is_stopped_midway_leaves_the_next_unchanged(last, device):
+    model = loaded("qwen3_5", device, quant="4bit")
+    passes = iter(range(2))
+
+    def interrupt(*_):
+        if next(passes) == last:
+            raise KeyboardInterrupt
+
+    def refuse(answer):
+        if len(answer.ids) > last:
+            raise ValueError
+
+    with generator_of(model) as generator:
+        expected = generator.generate(PROMPTS[2:4], [], 3)
+        generator.release()
+        with generator.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            generator.generate(PROMPTS[2:4], [], 3)
+        assert generator.generate(PROMPTS[2:4], [], 3) == expected
+        with pytest.raises(ValueError):
+            generator.generate(PROMPTS[:2], [], 3, on_growth=refuse)
+        assert generator.generate(PROMPTS[2:4], [], 3) == expected
+
+
+def test_kernels_that_are_interrupted_going_in_come_out_again(device, monkeypatch):
+    """Left in, they would apply the adapter to the answers of the base too."""
+    model = adapted(tiny_model()).to(device).eval()
+    with model.disable_adapter():
+        expected = stock_log_probs(model, [5, 6], [7, 8])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(model.get_base_model().model), "set_attn_implementation", interrupt)
+        LogProbModel(model, torch.float32, best_on(device).suiting(model))
+    with model.disable_adapter():
+        torch.testing.assert_close(stock_log_probs(model, [5, 6], [7, 8]), expected)
+
+
+@pytest.mark.parametrize("options", [{"max_new_tokens": 1e3}, {"max_new_tokens": "9"}, {"temperature": None}])
+def test_a_limit_or_a_temperature_of_the_wrong_kind_is_named(options):
+    with generator_of(tiny_model()) as generator, pytest.raises(ftnb.InputError, match=next(iter(options))):
+        generator.generate([[5]], [], **{"max_new_tokens": 2} | options)

@@ -85,7 +85,8 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
     if temperature:
         probabilities = (logits.float() / temperature).softmax(-1)
         sums = probabilities.cumsum(-1)
-        tokens = torch.searchsorted(sums, uniforms.float()[:, None] * sums[:, -1:], right=True)
+        shares = uniforms.float().clamp(max=1 - 2**-24)  # rounded up to 1, it would pass every token
+        tokens = torch.searchsorted(sums, shares[:, None] * sums[:, -1:], right=True)
         tokens.clamp_(max=sums.shape[1] - 1)
         log_probs = probabilities.gather(1, tokens).log()
     else:

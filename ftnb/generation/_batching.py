@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['best_prefix', 'Batch']
 
-# %% ../../nbs/generation/03_batching.ipynb #163bd3cb
+# %% ../../nbs/generation/03_batching.ipynb #dfee186a
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -73,7 +74,12 @@ class Batch:
             drawn = self._decoder.prefill([answers[index] for index in part], slots, prefix, self._job.temperature)
             yield
             for index, token, log_prob in zip(part, *drawn.tolist(), strict=True):
-                self._extend(free[index], answers[index], [token], [log_prob])
+                if math.isnan(log_prob):  # one prompt's overflow spreads to all that were in its pass
+                    prefix.tensors = []
+                if math.isnan(log_prob) and len(part) > 1:
+                    yield from self._prefill([answers[index]], [free[index]], prefix)
+                else:
+                    self._extend(free[index], answers[index], [token], [log_prob])
 
     def _burst(self) -> Iterator[None]:
         self._close_gaps()

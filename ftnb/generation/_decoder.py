@@ -157,7 +157,8 @@ class Decoder:
         inputs[1:4] += 1
 
     def _capture(self, shape: tuple[int, int, float]) -> None:
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        if not self._graphs:  # a pool ends with its last graph, as when the first capture is interrupted
+            self._pool = torch.cuda.graph_pool_handle()
         try:
             with capturing(self._pool, self.model.device) as graph:
                 self._step(*shape)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,10 @@ Ids = Sequence[int] | NDArray[Any]
 
 # %% ../../nbs/generation/07_generator.ipynb #2dd6d08d
 def _require_sensible(prompts: Sequence[Ids], most: int, max_new_tokens: int, temperature: float) -> None:
-    if max_new_tokens < 1 or not 0 <= temperature < math.inf:
-        raise InputError("max_new_tokens must be 1 or more, and temperature 0 or more.")
+    if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be a whole number, 1 or more, and is {max_new_tokens!r}.")
+    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be a number, 0 or more, and is {temperature!r}.")
     for number, prompt in enumerate(prompts, 1):
         which = "This prompt" if len(prompts) == 1 else f"Prompt {number}"
         if not len(prompt):
@@ -98,14 +101,19 @@ class Generator:
             else:
                 numbers = torch.rand(limit).numpy() if temperature else np.broadcast_to(0.0, limit)
             answers.append(Answer(np.asarray(prompt, np.int64), numbers))
+        self._loosen()
         self._retrying(partial(self._probe, answers[0].prompt), lambda: answers[:1])
         job = Job(frozenset(stops), temperature, time.monotonic() + seconds, on_growth)
 
         def unfinished() -> list[Answer]:
             return [] if job.is_late else [answer for answer in answers if not answer.end]
 
-        while unfinished():
-            self._retrying(lambda: self._write(unfinished(), job), unfinished)
+        try:
+            while unfinished():
+                self._retrying(lambda: self._write(unfinished(), job), unfinished)
+        finally:
+            for lane in self._lanes:
+                lane.trim()
         return [Completion(answer.ids, answer.end or "time", answer.log_probs) for answer in answers]
 
     @torch.no_grad()
@@ -119,6 +127,7 @@ class Generator:
             with self._holding_weights():
                 walk_one_round([lane.model for lane in self._lanes], tree, going, self._tokens)
 
+        self._loosen()
         going = walks
         while going:
             self._retrying(one_round, going.copy)
@@ -168,7 +177,6 @@ class Generator:
 
     def _retrying(self, work: Callable[[], None], pending: Callable[[], Sequence[Answer | Walk]]) -> None:
         "Does `work`, with half the slots each time that memory runs out."
-        roomiest = self._slots, self._tokens
         while True:
             try:
                 return work()
@@ -180,10 +188,18 @@ class Generator:
             free_memory()
             left = pending()
             if self._slots == self._tokens == 1 and left:
-                self._slots, self._tokens = roomiest
                 longest = max(len(item.prompt) for item in left)
                 raise InputError(f"A prompt of {longest:,} tokens doesn't fit in memory. Shorten it.")
             self._tighten(len(left))
+
+    def _loosen(self) -> None:
+        "Forgets an earlier call's want of memory, unless the model is in training, whose steps are all alike."
+        if self._options.is_frozen and not self._lanes[0].has_room:
+            self.release()
+            self._slots = MOST_SLOTS.get(self.model.device.type, 1)
+            self._tokens = self._options.tokens
+            for lane in self._lanes:
+                lane.has_room = True
 
     def _tighten(self, answers: int) -> None:
         if self._slots == 1:

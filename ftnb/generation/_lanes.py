@@ -103,6 +103,12 @@ class Lane:
         self._weights = None
         self._prefix = Prefix()
 
+    def trim(self) -> None:
+        "Lets go of a cache that has over a quarter of the free memory, which other work may need."
+        if self._cache_bytes and 3 * self._cache_bytes > free_bytes_on(self.model.device):
+            self._decoder = None
+            torch.cuda.empty_cache()
+
     @contextmanager
     def holding_weights(self) -> Iterator[None]:
         "For the block, the model computes with the weights that suit generating."

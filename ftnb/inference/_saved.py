@@ -114,6 +114,7 @@ class _Loaded:
 
     def generator(self) -> Generator:
         if self._generator is None:
+            self.close()  # an interrupted call may have left kernels in the first copy
             dtype = DTYPES[usable_precision(self._config.model.precision)]
             self._kernels = self._kernels or self._probed_kernels(dtype)
             tuned = []

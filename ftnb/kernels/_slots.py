@@ -76,7 +76,8 @@ class Prefill:
         self.known = len(prefix.ids) if prefix.tensors else 0
         self.kernels = {"compiled"}.intersection(tree.kernels)  # for mixers; flash-linear-attention keeps no states
         self._cache = cache
-        self._slots = slots
+        self._host_slots = slots
+        self._slots = to_device(slots, tree.device)
         self._tree = tree
         self.prefix_tensors = list(prefix.tensors)
         self._prefix_length = len(prefix.ids)
@@ -90,6 +91,7 @@ class Prefill:
         for tensor in (key, value):
             cached = self._cache.by_token(next(self._cached), tensor, settings.window)
             slots, places, sources = self._ring(cached.shape[2])
+            cached.index_fill_(0, self._slots, 0)  # no mask hides a NaN that an earlier answer left
             cached[slots, :, places] = tensor[0].transpose(0, 1)[sources]
         if self.known:
             query = functional.pad(query, (0, 0, self.known, 0))
@@ -109,7 +111,7 @@ class Prefill:
         "For each token that is kept: its slot, its place there, and its place in the row."
         if size not in self._rings:
             parts = []
-            for slot, path in zip(self._slots, self._tree.paths, strict=True):
+            for slot, path in zip(self._host_slots, self._tree.paths, strict=True):
                 kept = np.arange(len(path))[-size:]
                 parts.append([np.full_like(kept, slot), kept % size, path[kept]])
             self._rings[size] = to_device(np.concatenate(parts, 1), self._tree.device)
@@ -117,10 +119,8 @@ class Prefill:
 
     @cached_property
     def _chunks(self) -> "_PromptChunks":
-        slots = to_device(self._slots, self._tree.device)
-
         def keep(states: Tensor) -> None:
-            self._cache.state(next(self._cached), states, states.shape[1:])[slots] = states
+            self._cache.state(next(self._cached), states, states.shape[1:])[self._slots] = states
 
         return _PromptChunks(self._tree, keep)
 

@@ -92,25 +92,35 @@ class LogProbModel(nn.Module):
         self._dynamic = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self.is_closed = False
         self._until = ExitStack()
-        self._until.enter_context(without_cudnn_attention())
         self.is_flat = kernels.has("flat_rows")
         self.scaled, decoder = is_scaled(bare), backbone_of(bare)
         # Only the text model's attention is replaced. Set past `nn.Module`, which would list its weights twice.
         self._text: Any
         vars(self)["_text"] = decoder if isinstance(decoder, PreTrainedModel) else bare
-        mixers = [family_of(bare.config).mixers(layer) for layer in self.layers]
-        self.has_mixers = any(mixers)
-        own_mask = self._own_mask if family_of(bare.config).mixer_mask else None
+        self.has_mixers = any(map(family_of(bare.config).mixers, self.layers))
         self._towers = list(family_of(bare.config).vision_towers(bare).values())
-        site = Site(bare, dtype, kernels, lambda: self._memory.tile_tokens, self._until)
+        self._own_attention = self._text.config._attn_implementation
+        try:
+            self._put_in_kernels()
+        except BaseException:  # nobody else could take them out
+            self.close()
+            raise
+
+    def _put_in_kernels(self) -> None:
+        bare = self.model
+        kernels = self.kernels
+        family = family_of(bare.config)
+        own_mask = self._own_mask if family.mixer_mask else None
+        self._until.enter_context(without_cudnn_attention())
+        site = Site(bare, self.dtype, kernels, lambda: self._memory.tile_tokens, self._until)
         for kernel in kernels.entries():
             kernel.put_in(site)
         for index, layer in enumerate(self.layers):
             forward = layer.forward
-            if mixers[index]:
-                forward = partial(with_mixers, forward, mixers[index], own_mask)
+            mixers = family.mixers(layer)
+            if mixers:
+                forward = partial(with_mixers, forward, mixers, own_mask)
             patch_forward(layer, partial(self._layer, index, forward), self._until)
-        self._own_attention = self._text.config._attn_implementation
         has_sdpa = self._own_attention == "sdpa" and bare._can_set_attn_implementation()
         if self.is_flat:
             self._until.enter_context(self._attending(ATTENTION))
