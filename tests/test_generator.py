@@ -350,3 +350,14 @@ def test_kernels_that_are_interrupted_going_in_come_out_again(device, monkeypatc
 def test_a_limit_or_a_temperature_of_the_wrong_kind_is_named(options):
     with generator_of(tiny_model()) as generator, pytest.raises(ftnb.InputError, match=next(iter(options))):
         generator.generate([[5]], [], **{"max_new_tokens": 2} | options)
+
+
+def test_inside_a_callers_autocast_answers_come_from_the_weights_as_they_are(device):
+    """Until the outermost autocast ends, torch would reuse its 16-bit copies of the trained weights."""
+    model = tiny_model().to(device)
+    with generator_of(model, torch.float16, is_frozen=False) as generator:
+        with torch.autocast(device.type, torch.float16):
+            before = generator.generate(PROMPTS[:2], [], 10)
+            model.model.layers[0].mlp.down_proj.weight.data *= -3
+            after = generator.generate(PROMPTS[:2], [], 10)
+        assert before != after == generator.generate(PROMPTS[:2], [], 10)

@@ -247,6 +247,10 @@ class LogProbModel(nn.Module):
         "For the block, the model's modules compute in its precision."
         for rotary in self._dynamic:
             _forget_lengths(rotary)
+        torch.clear_autocast_cache()  # inside a caller's autocast, torch keeps its copies of weights that have changed
+        return self._autocast()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         return nullcontext() if self.dtype == torch.float32 or self.scaled else torch.autocast(kind, self.dtype)
 
@@ -273,7 +277,7 @@ class LogProbModel(nn.Module):
         del output
 
         def finish(rows: Tensor, **others: Any) -> Any:
-            with self.computing():  # the backward pass may call this too
+            with self._autocast():  # the backward pass may call this too
                 return _after_backbone(self.model, backbone, kind(last_hidden_state=rows[None], **others))
 
         return hidden, finish, routing

@@ -15,6 +15,7 @@ from test_generator import (  # noqa: F401
     test_an_answer_depends_on_its_numbers_and_not_on_its_neighbours,
     test_an_answer_that_outgrows_its_slot_goes_on,
     test_greedy_tokens_are_those_of_stock,
+    test_inside_a_callers_autocast_answers_come_from_the_weights_as_they_are,
     test_labels_are_chosen_as_by_scoring_them_all,
     test_log_probabilities_in_4_bits_and_fp16,
     test_other_architectures_too,
