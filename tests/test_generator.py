@@ -269,6 +269,9 @@ def test_a_prompt_that_overflows_spoils_no_other_answer(device):
     with generator_of(model) as generator:
         assert [answer.ids for answer in generator.generate(sound + overflowing, [], 4)[:4]] == expected
         assert [answer.ids for answer in generator.generate(sound, [], 4)] == expected
+        labels = {"yes": [20, 2], "no": [21, 2]}
+        chosen = generator.choose(sound + overflowing, labels)[:4]
+        assert chosen == [(label, pytest.approx(share, abs=1e-4)) for label, share in generator.choose(sound, labels)]
 
 
 def test_a_number_just_under_one_draws_no_impossible_token(device):

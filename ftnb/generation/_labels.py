@@ -10,7 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,9 @@ def walk_one_round(models: Sequence[LogProbModel], tree: LabelTree, walks: Seque
     log_probs: dict[Walk, dict[Node, list[float]]] = defaultdict(dict)
     for part, tensor in zip(parts, queued, strict=True):
         values = tensor.tolist()
+        if any(map(math.isnan, values)):  # one prompt's overflow spreads to all that were in its pass
+            apart = [list(branches) for _, branches in groupby(part, lambda branch: branch[0])]
+            values = [value for branches in apart for value in _queue(models[0], tree, branches).tolist()]
         read = [(walk, node) for walk, _, own_nodes in part for node in own_nodes]
         ends = accumulate(len(tree.children[node]) for _, node in read)
         for (walk, node), end in zip(read, ends, strict=True):

@@ -109,6 +109,20 @@ def test_a_failed_capture_costs_only_a_notice(when):
     assert "without CUDA graphs" in notice
 
 
+def test_a_capture_that_is_interrupted_is_made_again():
+    model = tiny_model().cuda().eval()
+    expected = [stock_answer(model, prompt, 11) for prompt in PROMPTS]
+
+    def interrupt(_, inputs):
+        if inputs[0].shape[1] == len(PROMPTS):
+            raise KeyboardInterrupt
+
+    with generator_of(model) as generator:
+        with model.model.norm.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            generator.generate(PROMPTS, [], 11)
+        assert [answer.ids for answer in generator.generate(PROMPTS, [], 11)] == expected
+
+
 @pytest.mark.parametrize("lora", [{}, {"dora": True}], ids=["lora", "dora"])
 def test_grpo_samples_with_graphs_and_trains_in_the_memory_of_their_cache(lora, settings, monkeypatch):
     file = settings(
