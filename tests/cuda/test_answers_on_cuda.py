@@ -66,6 +66,7 @@ def test_a_card_that_fills_up_halves_the_slots():
     prompts = [[5 + index, 9] for index in range(64)]
     notices = []
     taken = []
+    sizes = []
 
     def fill_the_card(*_):
         """Once the cache has been sized, and before it is allocated."""
@@ -81,10 +82,12 @@ def test_a_card_that_fills_up_halves_the_slots():
         failures = torch.cuda.memory_stats()["num_ooms"]
         try:
             with model.get_input_embeddings().register_forward_pre_hook(fill_the_card):
-                assert generator.generate(prompts, [], 4) == expected
+                answers = generator.generate(prompts, [], 4, on_growth=lambda _: sizes.append(generator.nbytes))
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
-        assert 0 < generator.nbytes <= size / 2
+        assert generator.nbytes == 0  # it would have left the card full
+    assert answers == expected
+    assert 0 < max(sizes) <= size / 2
     assert torch.cuda.memory_stats()["num_ooms"] - failures == len(notices) > 0
     assert "32 answers at a time" in notices[0]
 
