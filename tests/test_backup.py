@@ -244,6 +244,26 @@ def test_start_over_replaces_the_copy_of_its_own_folders_run_and_no_other(settin
     assert (backed_up(), copies_of(second), len(list(Path("backup").iterdir()))) == (weights(third), 1, 2)
 
 
+@pytest.mark.parametrize(("method", "base"), [("full", "model"), ("full", "checkpoints/step-2"), ("lora", "adapter")])
+def test_starting_over_never_removes_a_base_that_is_in_the_backup(tiny, sums, method, base):
+    call = {"method": method, "data": sums, "train": {"steps": 2}}
+    run = {"output": "run", "backup": "backup", "report_time": 0}
+    ftnb.train(model=tiny, **call, run=run)
+    copy = files_in("backup")
+    with pytest.raises(InputError, match=r"would replace it\. Set run\.output to a new folder"):
+        ftnb.train(model=f"backup/run/{base}", **call, run=run | {"start_over": True})
+    assert files_in("backup") == copy
+    further = ftnb.train(model=f"backup/run/{base}", **call, run=run | {"start_over": True, "output": "other/run"})
+    assert further.status == "finished" and copy.items() < files_in("backup").items()
+
+
+@pytest.mark.parametrize("name", ["lr[1]", "lr?"])
+def test_a_name_that_a_store_would_read_as_a_pattern_is_refused(settings, name):
+    with pytest.raises(InputError, match=r"Rename the folder in run\.output"):
+        ftnb.train(settings, run={"output": name, "backup": "memory://runs"})
+    assert weights(ftnb.train(settings, train={"steps": 1}, run={"output": name})) == backed_up(name)
+
+
 def test_a_second_sweep_trains_its_own_runs(settings, sums):
     Path("other.jsonl").write_text("".join(Path(sums).read_text().splitlines(keepends=True)[1:]))
     for data in (sums, "other.jsonl"):

@@ -230,3 +230,29 @@ def test_an_adapter_is_trained_further_only_if_its_init_left_the_base_alone(tiny
     else:
         with pytest.raises(ftnb.InputError, match=f"init_lora_weights={init}, which changes"):
             train("adapter")
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"layer_replication": [[0, 2], [1, 2]]},
+        {"lora_bias": True},
+        {"alora_invocation_tokens": [5]},
+        {"use_qalora": True},
+        {"use_bdlora": {"nblocks": 2}},
+        {"arrow_config": {"top_k": 1}},
+        {"kasa_config": {"beta": 0.1}},
+        {"monteclora_config": {"num_samples": 2}},
+    ],
+    ids=lambda variant: next(iter(variant)),
+)
+def test_a_variant_of_lora_that_ftnb_would_train_as_plain_is_refused(tiny, variant):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), LoraConfig(r=4, target_modules=["q_proj"]))
+    adapted.save_pretrained("adapter")
+    settings = Path("adapter/adapter_config.json")
+    saved = json.loads(settings.read_text())
+    assert variant.keys() < saved.keys()  # peft's own name for it
+    settings.write_text(json.dumps(saved | variant))
+    with pytest.raises(ftnb.InputError, match=f"uses {next(iter(variant))}, .* Merge it"):
+        train("adapter")

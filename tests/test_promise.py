@@ -121,6 +121,37 @@ def test_format_2_resumes_from_its_folder_or_its_backup(lost):
     assert [path.name for path in Path("backup").iterdir()] == ["run"] and Path("backup/run/adapter").is_dir()
 
 
+def test_the_rewards_of_format_2_are_given_the_text_that_they_began_with():
+    """Its template opens the reasoning, and a new run's rewards see that mark. It is resumed twice."""
+    shutil.copytree(FIXTURES / "format-1/model", "model")
+    shutil.copytree(FIXTURES / "format-2-grpo", ".", dirs_exist_ok=True)
+    stored = json.loads(Path("run.json").read_text())
+
+    def pause(event):
+        if event["event"] == "step" and event["step"] == 2:
+            Path("run/.ftnb/stop").touch()
+
+    assert ftnb.train(**stored["call"], listeners=[pause]).status == "paused"
+    run = ftnb.train(**stored["call"])
+    assert [start["step"] for start in run.metrics("start")] == [0, 1, 2]
+    assert [step["reward"] for step in run.metrics()] == pytest.approx(stored["rewards"])
+
+
+@pytest.mark.parametrize("place", ["runs", "backup"])
+def test_a_special_token_in_the_system_prompt_of_format_2_stays_that_token(place, capsys):
+    shutil.copytree(FIXTURES / "format-1", ".", ignore=shutil.ignore_patterns("run"), dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-2-system", ".", dirs_exist_ok=True)
+    Path("paused").rename(place)
+    stored = json.loads(Path("run.json").read_text())
+    call = stored["call"] | {"run": {"backup": "backup", "report_time": 0}}
+    run = ftnb.train(**call)
+    assert [start["step"] for start in run.metrics("start")] == [0, 1]
+    assert [step["loss"] for step in run.metrics()] == pytest.approx(stored["losses"], rel=1e-4)
+    longer = ftnb.train(**call | {"train": call["train"] | {"steps": 5}})
+    assert (longer.path, longer.metrics("start")[-1]["step"]) == (run.path, 4)
+    assert "misread" not in capsys.readouterr().out
+
+
 def test_format_1_is_backed_up_and_restored():
     call, unbroken = _kind("dpo")
     Path("backup").mkdir()

@@ -8,7 +8,7 @@ import torch
 from families import published_class, published_model
 from test_gguf_families import CASES, GEMMA4_TOKENS, family_run, gemma
 from test_results_gguf import ASKED, CALLED, CHATS, TOOLS, field, needs, stock_cases, template, trained
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils.quantization_config import Mxfp4Config
 
 import ftnb
@@ -184,6 +184,43 @@ def test_llama_cpp_decodes_greedily_unless_told(dtype, tiny, sums):
         greedy = answer(temperature=0, repeat_penalty=1)
         assert {answer(seed=seed) for seed in range(3)} == {greedy}
         assert {answer(seed=seed, temperature=0.8) for seed in range(3)} != {greedy}
+
+
+def test_a_merged_model_decodes_greedily_unless_told(sums):
+    base = save_tiny("base")
+    GenerationConfig(do_sample=True, temperature=0.7, top_p=0.9, repetition_penalty=1.5).save_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(trained(base, sums).export(dtype="f32", check=False))
+
+    def answer(seed=0, **sampling):
+        torch.manual_seed(seed)
+        return tuple(model.generate(torch.tensor([[50, 60]]), max_new_tokens=12, **sampling)[0].tolist())
+
+    greedy = answer(do_sample=False, repetition_penalty=1.0)
+    assert {answer(seed) for seed in range(3)} == {greedy}
+    assert {answer(seed, temperature=0.8) for seed in range(3)} != {greedy}
+    model.save_pretrained("again")  # which refuses settings that contradict each other
+
+
+SYSTEM_BEFORE_THE_LAST_QUESTION = (
+    "{% for message in messages if message.role != 'system' %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role == 'user' and messages[0].role == 'system' and loop.revindex <= 2 %}"
+    "{{ messages[0].content }}\n\n{% endif %}{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_chats_that_a_modelfile_cannot_write_are_refused_without_ollama(turns, tiny, monkeypatch):
+    Path("t.jinja").write_text(SYSTEM_BEFORE_THE_LAST_QUESTION)
+    answer = {"role": "assistant", "content": "Yes."}
+    rows = [{"messages": [{"role": "user", "content": f"{n}?"}, answer] * turns} for n in range(8)]
+    run = trained(tiny, rows, template="t.jinja", system="Be brief.")
+    monkeypatch.setenv("PATH", "")
+    if turns == 1:
+        assert run.export("ollama", check=False).is_dir()
+    else:
+        with pytest.raises(InputError, match=r"several turns.*Export to gguf"):
+            run.export("ollama", check=False)
 
 
 @pytest.mark.parametrize("to", ["merged", "gguf", "ollama"])

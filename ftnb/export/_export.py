@@ -19,7 +19,13 @@ from .._errors import InputError, Notify, did_you_mean
 from ..data.chat._formatter import ChatFormatter
 from ._backends import PROJECTOR, in_llama_cpp, in_ollama, in_transformers
 from ._gguf import write_gguf
-from ._gguf_folder import require_trained_prompt, trained_length, write_model_file, write_modelfile
+from ftnb.export._gguf_folder import (
+    require_trained_prompt,
+    trained_chats,
+    trained_length,
+    write_model_file,
+    write_modelfile,
+)
 from ._gguf_types import OWN_DTYPES
 from ._merge import Merged, merge, natural_dtype, write_merged
 from ._origin import is_outdated, keep_edits, source_of
@@ -152,7 +158,7 @@ def _build(
     model = spec_for(folder, saved)
     formatter = saved_formatter(folder, saved)
     if order.to == "ollama":
-        require_trained_prompt(model, formatter)
+        require_trained_prompt(model, formatter, trained_chats(folder))
     merged = merge(model, saved, order.original)
     natural = natural_dtype(model, merged)
     draft.mkdir()

@@ -234,6 +234,12 @@ def natural_dtype(spec: ModelSpec, merged: Merged) -> torch.dtype:
         return torch.bfloat16 if spec.scaled else spec.dtype
     return torch.float16 if any(lazy.dtype == torch.float16 for lazy in merged.tensors.values()) else torch.bfloat16
 
+# %% ../../nbs/export/02_merge.ipynb #c7b9912d
+def _greedy(generation: Mapping[str, Any]) -> dict[str, Any]:
+    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "typical_p")
+    kept = {key: value for key, value in generation.items() if key not in (*penalties, "_from_model_config")}
+    return kept | {"do_sample": True, "temperature": 1e-6}
+
 # %% ../../nbs/export/02_merge.ipynb #22a1a0cb
 def write_merged(merged: Merged, folder: Path, dtype: torch.dtype, on_progress: OnProgress = unheard) -> None:
     "Fills `folder` with a model that stock transformers loads."
@@ -250,7 +256,9 @@ def write_merged(merged: Merged, folder: Path, dtype: torch.dtype, on_progress: 
         make_tokenizer_portable(folder)
     model.config.dtype = model.config.get_text_config().dtype = dtype
     model.config.architectures = model.config.architectures or [type(model).__name__]
+    generation = _greedy(json.loads((folder / "generation_config.json").read_bytes()))
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     # Servers that don't read generation_config.json stop at this.
-    stops = json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
+    stops = generation["eos_token_id"]
     model.config.get_text_config().eos_token_id = stops[0] if len(stops) == 1 else stops
     write_config(model.config, merged.own_config, folder)

@@ -8,7 +8,7 @@ __all__ = ['prompt_commands', 'modelfile']
 # %% ../../nbs/export/05_modelfile.ipynb #81629e77
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -125,8 +125,8 @@ def _with_tools(template: str, tokenizer: Any, bos: str) -> tuple[str, list[str]
         "tool_call" in tokenizer.chat_template
     )
 
-# %% ../../nbs/export/05_modelfile.ipynb #6c321693
-def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
+# %% ../../nbs/export/05_modelfile.ipynb #57c4bfd2
+def _template(tokenizer: Any, bos: str, trained: Collection[str]) -> tuple[str, list[str]]:
     shapes = _watched(tokenizer, bos)
     single = shapes["u"]
     if single is None:
@@ -134,6 +134,9 @@ def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
     system = shapes["su"] or [single[0], "\n\n"]
     turns = shapes["uau"] or ["", single[1], single[0]]
     pieces = _Pieces(single[0], system[0], system[1], turns[1], turns[2], single[1])
+    for roles in sorted(trained):
+        if _between(tokenizer, roles, bos) not in (None, pieces.around(roles)):
+            raise Unsupported("its chat template writes chats of several turns in a way that a Modelfile can't")
     wrong = {roles for roles, text in shapes.items() if text is not None and text != pieces.around(roles)}
     if not wrong and shapes["su"] and shapes["uau"]:
         return pieces.template(), []
@@ -143,14 +146,19 @@ def _template(tokenizer: Any, bos: str) -> tuple[str, list[str]]:
 # %% ../../nbs/export/05_modelfile.ipynb #f1722cf5
 _THINKING_TAGS = "{{- range .Messages }}{{ if and false .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
 
-# %% ../../nbs/export/05_modelfile.ipynb #3187fa67
-def prompt_commands(architecture: str, tokenizer: Any, bos: str = "") -> tuple[list[str], list[str]]:
-    "The lines that make Ollama write the trained prompt after `bos`, and their caveats. It raises `Unsupported`."
+# %% ../../nbs/export/05_modelfile.ipynb #f12b875e
+def prompt_commands(
+    architecture: str, tokenizer: Any, bos: str = "", trained: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
+    """The lines that make Ollama write the trained prompt after `bos`, and their caveats. It raises `Unsupported`.
+
+    `trained` has the kinds of chat that must be exact, each as the initials of its roles.
+    """
     if architecture == "gemma4":
         return gemma4_commands(_watched(tokenizer, bos="")), []
     if architecture in ("nemotron_h", "laguna"):
         raise Unsupported(f"Ollama writes a {architecture} model's prompts itself, whatever it was trained on")
-    template, caveats = _template(tokenizer, bos)
+    template, caveats = _template(tokenizer, bos, trained)
     template, tool_caveats = _with_tools(template, tokenizer, bos)
     cue = (_between(tokenizer, "u", bos) or [""])[-1]
     if "</think>" in tokenizer.chat_template and "</think>" not in cue:

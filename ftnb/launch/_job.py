@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'checked_model', 'compare', 'checked_job']
 
-# %% ../../nbs/launch/04_job.ipynb #d8c96671
-import os
+# %% ../../nbs/launch/04_job.ipynb #2a976a16
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -29,7 +28,7 @@ from ..hardware._machine import Hardware
 from ..hardware._platform import earlier_outputs, runs_root
 from ._defaults import require_sensible_rate, with_rate_and_length
 from ._length import fitted_data, steps_over, with_towers
-from ._reread import require_same_reading
+from ._reread import require_same_reading, with_system_as_begun
 from ._start_from import StartingAdapter, starting_adapter
 from ..models._adapters import adapter_tokens, check_targets
 from ..models._config import pinned_commit, pinned_tokenizer
@@ -51,11 +50,10 @@ from ftnb.run._identity import (
     differences,
     name_stem,
 )
+from ..run._inputs import require_inputs_kept
 from ..run._misread import Misread, newest_weights
 from ..run._record import READER, RunRecord
 from ..run._restore import Comparison
-from ..run._result_at_top import has_top_copy
-from ..run._results import displaced
 from ..run._weights import sampled_fingerprint, weights_fingerprint
 
 # %% ../../nbs/launch/04_job.ipynb #56762dae
@@ -111,27 +109,6 @@ def _check_start(job: Job, earlier: StartingAdapter) -> None:
         raise InputError(
             f"run.output holds the adapter that this run starts from. Set it to a folder other than {job.folder.path}."
         )
-
-# %% ../../nbs/launch/04_job.ipynb #ccbf076f
-def _require_inputs_kept(config: Config) -> None:
-    if not config.run.output:
-        return
-    folder = RunFolder(config.run.output)
-    inputs = {"model.name": config.model.name}
-    if config.run.start_over:
-        inputs |= {"model.tokenizer": config.model.tokenizer, "data.template": config.data.template}
-    at_risk = [path.resolve() for path in displaced(folder)]
-    for key, name in inputs.items():
-        if not name or not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 (a template may be text)
-            continue
-        place = Path(name).expanduser()
-        files = [file.resolve() for file in (place, *place.glob("*.*"))]  # a folder of links is no copy
-        is_top_copy = files[0] == folder.path.resolve() and has_top_copy(folder) and (place / "config.json").exists()
-        if is_top_copy or any(file.is_relative_to(path) for file in files for path in at_risk):
-            raise InputError(
-                f"{key} is {name}, which belongs to the run in {folder.path}, and a run there would replace it. "
-                "Set run.output to a new folder."
-            )
 
 # %% ../../nbs/launch/04_job.ipynb #57241dfd
 def checked_model(config: Config, notify: Notify) -> ModelSpec:
@@ -207,6 +184,7 @@ def _identity(
 # %% ../../nbs/launch/04_job.ipynb #936ab5cd
 def _resumed_job(asked: Config, record: RunRecord, hardware: Hardware, adapter: str | None, notify: Notify) -> Job:
     if not changed_settings(record, asked):
+        record = with_retries(partial(with_system_as_begun, asked, record))
         with_retries(partial(require_same_reading, asked, record))
     return with_retries(partial(_job, asked, record, hardware, adapter, notify))
 
@@ -313,7 +291,7 @@ def checked_job(config: Config, hardware: Hardware, notify: Notify) -> Job:
     if "://" in (asked.run.output or "") and not named_run(asked):
         raise InputError("run.output takes a folder on this machine. To keep the run at an address, set run.backup.")
     require_writable(Path(asked.run.output or runs_root(hardware)).expanduser())
-    _require_inputs_kept(asked)
+    require_inputs_kept(asked)
     if (earlier := starting_adapter(asked)) is None:
         return _new_or_resumed(asked, hardware, None, notify)
     job = _new_or_resumed(

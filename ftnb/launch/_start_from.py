@@ -61,7 +61,9 @@ def _require_plain_init(place: Path, init: object) -> None:
     if str(init).lower() not in _PLAIN_INITS:
         raise InputError(
             f"The adapter in {place} has init_lora_weights={init}, which changes its base's weights, so ftnb can't "
-            "train it further. Merge it into that base with peft's merge_and_unload, and name that as the model."
+            "train it further. Merge it into that base with peft's merge_and_unload, and name that as the model. "
+            "If an earlier ftnb began a run from it, that run learned on the unchanged base. "
+            "To go on from its weights, name its checkpoints/step-N here, and set run.output to a new folder."
         )
 
 # %% ../../nbs/launch/01_start_from.ipynb #a487d412

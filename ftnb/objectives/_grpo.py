@@ -120,6 +120,7 @@ class GRPO(Objective):
         super().restore(state)
         if not state:
             return
+        self.rewards.gives_opening = state.get("gives_opening", False)  # a run's rewards keep the text that they had
 
         def again() -> list[list[float | None]]:
             return self.rewards.scores(state["keywords"], StepState(**state["at"]))
@@ -201,6 +202,7 @@ class GRPO(Objective):
         scores = self.rewards.scores(keywords, state)
         if not state.evaluating and (not self.state or any(len(set(own)) > 1 for own in scores)):
             self.state = {"keywords": keywords, "scores": scores, "at": asdict(state)}
+            self.state["gives_opening"] = self.rewards.gives_opening
         return scores
 
     def _samples(

@@ -144,6 +144,7 @@ class Rewards:
             self._as_text &= group.fields["is_text"]
         self.functions = [reward_function(name, self._columns) for name in settings.rewards]
         self.built_in = [name in BUILT_IN_REWARDS for name in settings.rewards]
+        self.gives_opening = True  # whether a completion begins with the mark that its prompt left open
         self.weights = settings.reward_weights or [1.0] * len(self.functions)
         names = [function.__name__ for function in self.functions]
         self.names = [f"{name}_{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
@@ -184,7 +185,9 @@ class Rewards:
         tokenizer = self._formatter.tokenizer
         parser = parser_for(self._formatter)
         prompt = _prompt(group)
-        text = parser.opening(prompt) + parser.text(answer)
+        text = parser.text(answer)
+        if self.gives_opening:
+            text = parser.opening(prompt) + text
         if self._as_text:
             return text
         message: dict[str, Any] = {"role": "assistant", "content": text}

@@ -217,6 +217,9 @@ def restore(config: Config, root: Path, compare: Compare, notify: Notify) -> Non
     output = RunFolder(config.run.output).path if config.run.output else root.absolute() / "any"
     if "://" not in address and (Path(address).expanduser() / output.name).resolve().is_relative_to(output.resolve()):
         raise InputError("run.backup would be the run folder itself, or lie in it. Name a folder on another disk.")
+    # fsspec's stores read these as a pattern when they move or remove files, and other runs' names could match it.
+    if "://" in address.removeprefix("file://") and re.search(r"[*?\[]", output.name):
+        raise InputError(f"A backup in {address} can't hold a name with *, ? or [. Rename the folder in run.output.")
 
     comparisons: dict[bytes, Comparison] = {}
 

@@ -188,8 +188,11 @@ def begin(folder: RunFolder, start: ResumePoint, config: Config, identity: Ident
         remove_from_top(folder)
         clear(folder, config.run.start_over)
     elif start.checkpoint:
-        length = {key: pair for key, pair in identity.resolved.items() if key in LENGTH and config.train.budget}
-        resolved = identity.resolved | start.record.resolved | length
+        settled_again = ["data.special_tokens"]
+        if config.train.budget:
+            settled_again += LENGTH
+        resolved = identity.resolved | start.record.resolved
+        resolved |= {key: pair for key, pair in identity.resolved.items() if key in settled_again}
         identity = replace(identity, origin=start.record.origin, resolved=resolved)
     note_step(folder)
     for step, path in checkpoints_in(folder.path).items():
