@@ -244,6 +244,7 @@ def test_an_adapter_is_trained_further_only_if_its_init_left_the_base_alone(tiny
         {"arrow_config": {"top_k": 1}},
         {"kasa_config": {"beta": 0.1}},
         {"monteclora_config": {"num_samples": 2}},
+        {"velora_config": {"scale": 1.0}},
     ],
     ids=lambda variant: next(iter(variant)),
 )

@@ -50,7 +50,7 @@ class StartingAdapter:
 # %% ../../nbs/launch/01_start_from.ipynb #cde5b1ee
 _BEYOND_FTNB = (
     *("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens", "use_qalora"),
-    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
 )
 
 # %% ../../nbs/launch/01_start_from.ipynb #6673a965
