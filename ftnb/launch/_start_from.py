@@ -50,7 +50,7 @@ class StartingAdapter:
 # %% ../../nbs/launch/01_start_from.ipynb #cde5b1ee
 _BEYOND_FTNB = (
     *("modules_to_save", "layer_replication", "lora_bias", "alora_invocation_tokens", "use_qalora"),
-    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "velora_config"),
 )
 
 # %% ../../nbs/launch/01_start_from.ipynb #6673a965
@@ -61,7 +61,9 @@ def _require_plain_init(place: Path, init: object) -> None:
     if str(init).lower() not in _PLAIN_INITS:
         raise InputError(
             f"The adapter in {place} has init_lora_weights={init}, which changes its base's weights, so ftnb can't "
-            "train it further. Merge it into that base with peft's merge_and_unload, and name that as the model."
+            "train it further. Merge it into that base with peft's merge_and_unload, and name that as the model. "
+            "If an earlier ftnb began a run from it, that run learned on the unchanged base. "
+            "To go on from its weights, name its checkpoints/step-N here, and set run.output to a new folder."
         )
 
 # %% ../../nbs/launch/01_start_from.ipynb #a487d412
