@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from ._attention import CachingLayout
 from ._patching import patch_forward
 from ._tree import PackedLayout
 
@@ -61,7 +62,7 @@ def mix_apart(
 
 # %% ../../nbs/kernels/07_mixers.ipynb #a4391e18
 def _mix_flat(mixer: Any, layout: Any, /, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-    if hasattr(layout, "mix"):  # a generator's, which keeps the states
+    if isinstance(layout, CachingLayout):
         return layout.mix(mixer, hidden_states.squeeze(0))[None]
     return mixer.flat_forward(hidden_states.squeeze(0), layout.chunks, layout)[None]
 
@@ -75,7 +76,7 @@ def with_mixers(
         return forward(*args, **kwargs)
     with ExitStack() as until:
         for mixer in mixers:
-            if hasattr(mixer, "flat_forward") and (hasattr(layout, "mix") or layout.chunks):
+            if hasattr(mixer, "flat_forward") and (isinstance(layout, CachingLayout) or layout.chunks):
                 patch_forward(mixer, partial(_mix_flat, mixer, layout), until)
             else:
                 patch_forward(mixer, partial(mix_apart, mixer, mixer.forward, layout, own_mask), until)

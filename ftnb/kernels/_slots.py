@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._attention import AttentionSettings, attend_over_tree
+from ._attention import AttentionSettings, CachingLayout, attend_over_tree
 from ._chunks import CHUNK, HALO, ChunkPlan, Chunks
 from ._recurrences import recur_once
 from ._tree import PackedLayout, to_device
@@ -68,8 +68,8 @@ class Prefix:
     def begins(self, prompt: np.ndarray) -> bool:
         return len(prompt) > len(self.ids) and np.array_equal(prompt[: len(self.ids)], self.ids)
 
-# %% ../../nbs/kernels/20_slots.ipynb #3aedabb5
-class Prefill:
+# %% ../../nbs/kernels/20_slots.ipynb #06544366
+class Prefill(CachingLayout):
     "The layout of a pass that writes each sequence of `tree` into one of `slots`. Its row leaves out `known` tokens."
 
     def __init__(self, cache: SlotCache, slots: Sequence[int], tree: PackedLayout, prefix: Prefix) -> None:
@@ -160,8 +160,8 @@ def _attend_once(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sett
         scores = torch.cat([scores, sinks.expand(len(query), -1, -1, -1)], -1)
     return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
 
-# %% ../../nbs/kernels/20_slots.ipynb #d4efd7ed
-class Step:
+# %% ../../nbs/kernels/20_slots.ipynb #8e7cf920
+class Step(CachingLayout):
     "The layout of a pass over the first slots, which hold `lengths` tokens, all fewer than `span`."
 
     def __init__(self, cache: SlotCache, lengths: Tensor, span: int, kernels: Collection[str]) -> None:
