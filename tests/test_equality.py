@@ -517,3 +517,20 @@ def test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row(kind, device, t
     kernels, notices = probed(model, tuned)
     assert kernels.has("flat_rows") and not notices
     assert_equal_at_every_fit(model, kernels, fits=FITS[1:4])
+
+
+def test_an_error_in_a_recomputed_layer_leaves_later_passes_alone(device):
+    model = tiny_model().to(device).eval()
+    expected = stock_step(model, EXAMPLES)
+
+    def fail(*_):
+        raise ZeroDivisionError
+
+    with (
+        closing(LogProbModel(model, torch.float32, KernelConfig())) as tuned,
+        model.model.layers[0].mlp.register_forward_hook(fail),
+        pytest.raises(ZeroDivisionError) as held,
+    ):
+        tuned(tuned.batch(EXAMPLES), memory=MemorySettings(4096, recompute=2))
+    assert_same_step(stock_step(model, EXAMPLES), expected)
+    assert held.traceback  # as a notebook keeps the last one

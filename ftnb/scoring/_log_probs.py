@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Scores', 'head_rows', 'LogProbModel']
 
-# %% ../../nbs/scoring/03_log_probs.ipynb #47f40553
+# %% ../../nbs/scoring/03_log_probs.ipynb #1a66031f
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -76,6 +77,15 @@ def head_rows(kernels: KernelConfig, memory: MemorySettings, is_trained: bool = 
 def _forget_lengths(rotary: Any) -> None:
     if rotary.max_seq_len_cached > rotary.original_max_seq_len:
         rotary.inv_freq, rotary.max_seq_len_cached = rotary.original_inv_freq, rotary.original_max_seq_len
+
+# %% ../../nbs/scoring/03_log_probs.ipynb #a16e9018
+@contextmanager
+def _ending_checkpoints() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 # %% ../../nbs/scoring/03_log_probs.ipynb #0138c773
 class LogProbModel(nn.Module):
@@ -176,7 +186,7 @@ class LogProbModel(nn.Module):
         `weights` are the loss's gradient with respect to the log-probabilities, where that is known beforehand.
         """
         self._memory = memory
-        with self.computing():
+        with _ending_checkpoints(), self.computing():
             batch = self._with_features(batch)
             scores = (
                 self._chunked(batch, weights, temperature)
