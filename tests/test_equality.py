@@ -30,7 +30,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftnb import Config
 from ftnb.data._groups import Example
-from ftnb.kernels._compile import COMPILE_FAILURES
+from ftnb.kernels._compile import COMPILE_FAILURES, Fusable
 from ftnb.kernels._tree import PackedLayout
 from ftnb.models._load import load_model
 from ftnb.models._spec import DTYPES
@@ -534,3 +534,30 @@ def test_an_error_in_a_recomputed_layer_leaves_later_passes_alone(device):
         tuned(tuned.batch(EXAMPLES), memory=MemorySettings(4096, recompute=2))
     assert_same_step(stock_step(model, EXAMPLES), expected)
     assert held.traceback  # as a notebook keeps the last one
+
+
+def test_a_compiled_function_outlasts_a_change_in_torchs_settings(monkeypatch):
+    """Training switches TF32 on, and the report comes after it is switched off again."""
+    graphs = []
+
+    def counting_backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def doubled(x):
+        return 2 * x
+
+    compile_for_real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda plain, options, **others: compile_for_real(plain, backend=counting_backend, **others)
+    )
+    fused = Fusable(doubled)
+    products = torch.backends.cuda.matmul
+    for count, (name, value) in enumerate([("fp32_precision", "tf32"), ("allow_fp16_accumulation", True)], 2):
+        before = getattr(products, name)
+        for setting in (value, before):
+            setattr(products, name, setting)
+            for rows in range(2, 14):
+                fused(torch.ones(rows, 8), compiled=True)
+        assert not COMPILE_FAILURES
+        assert 2 <= len(graphs) <= count

@@ -35,7 +35,7 @@ from ._input_table import InputTable, read_table
 from ._journal import Journal, journal_for, writing
 from ._reasoning import with_reasoning
 from ..inference._prompts import trained_readings
-from ..inference._saved import saved_formatter, saved_model, spec_for, trained_generator
+from ..inference._saved import saved_model, spec_for, trained_formatter, trained_generator
 from ..models.families._family import positions
 from ..run._folder import RunFolder
 from ..run._sealed import atomic_write, weights_id
@@ -84,7 +84,7 @@ def _answer_all(
     if journal.earlier:
         notify(f"Carrying on after {counted(len(journal.earlier), 'prediction')}.")
     saved = saved_model(folder)
-    formatter = saved_formatter(folder, saved)
+    formatter = trained_formatter(folder)
     room = positions(spec_for(folder, saved).architecture.get_text_config())
     room -= max(map(len, training.labels.values()), default=0)
     prompts = (_prompt_ids(row, formatter, room) for row in table.prompts())

@@ -17,7 +17,7 @@ from ..data.readers._records import RowError
 from ..generation._answers import Completion
 from ..generation._generator import Generator
 from ._prompts import Prompt, prompts_in, trained_readings
-from ._saved import saved_formatter, saved_model, trained_generator
+from ._saved import trained_formatter, trained_generator
 from ._streaming import Streamer
 from ..run._folder import RunFolder
 
@@ -64,7 +64,7 @@ def generate(
     keep_reasoning: bool = False,
 ) -> list[str]:
     "One answer for each prompt, in their order. With `keep_reasoning`, any reasoning comes first, in `<think>` tags."
-    formatter = saved_formatter(folder, saved_model(folder))
+    formatter = trained_formatter(folder)
     asked = _prompts(folder, formatter, prompts)
     rows = [
         _ids(formatter, prompt, tools, raw, f"Prompt {number}", options)
@@ -72,8 +72,8 @@ def generate(
     ]
     if not rows:
         return []
-    generator, trained_formatter = trained_generator(folder, len(rows))
-    parser = parser_for(trained_formatter)
+    generator, formatter = trained_generator(folder, len(rows))
+    parser = parser_for(formatter)
     completions = generator.generate(rows, formatter.stop_ids, max_new_tokens, temperature=temperature)
     if raw:
         return [parser.text(completion.ids) for completion in completions]

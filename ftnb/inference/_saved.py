@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['config_for', 'spec_for', 'usable_precision', 'saved_formatter', 'forget_models', 'finished_result', 'saved_model',
-           'trained_generator', 'trained_model', 'base_generator', 'free_bytes', 'can_hold']
+           'trained_formatter', 'trained_generator', 'trained_model', 'base_generator', 'free_bytes', 'can_hold']
 
 # %% ../../nbs/inference/02_saved.ipynb #d4495594
 from collections.abc import Iterator, Sequence
@@ -184,6 +184,13 @@ def _trained(folder: RunFolder) -> tuple[_Loaded, ChatFormatter]:
         loaded = _Loaded(folder, saved)
         _KEPT[key] = loaded, saved_formatter(folder, saved)
     return _KEPT[key]
+
+# %% ../../nbs/inference/02_saved.ipynb #a6f68f93
+def trained_formatter(folder: RunFolder) -> ChatFormatter:
+    "That of `saved_model(folder)`. It is read again only if that model isn't loaded."
+    saved = saved_model(folder)
+    kept = _KEPT.get((saved, saved.stat().st_mtime_ns))
+    return kept[1] if kept else saved_formatter(folder, saved)
 
 # %% ../../nbs/inference/02_saved.ipynb #395a05b2
 def trained_generator(folder: RunFolder, prompts: int = 1) -> tuple[Generator, ChatFormatter]:

@@ -26,8 +26,8 @@ def _has_rows(argument: object) -> bool:
 
 # %% ../../nbs/kernels/11_compile.ipynb #94b0c8e5
 def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    "What a compiled kernel is particular to."
-    parts = []
+    "What a compiled kernel is particular to. torch counts TF32 in, which training switches on and then off."
+    parts: list[Any] = [torch.backends.cuda.matmul.fp32_precision]
     for argument in arguments:
         if isinstance(argument, Tensor):
             parts.append((argument.device, argument.dtype, argument.shape[argument.ndim > 1 :]))
@@ -79,17 +79,27 @@ def _compiling() -> Iterator[None]:
     finally:
         logging.disable(muted)
 
+# %% ../../nbs/kernels/11_compile.ipynb #217401b9
+def _dense(argument: Any) -> Any:
+    "With the one layout that a kernel is compiled for."
+    if isinstance(argument, list):
+        return [_dense(each) for each in argument]
+    if not isinstance(argument, Tensor):
+        return argument
+    tensor = argument.detach().contiguous()
+    if _has_rows(tensor):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)  # should torch compile again, it does so once, for any length
+    return tensor
+
 # %% ../../nbs/kernels/11_compile.ipynb #964e826f
 def _compile(plain: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
     kernel = torch.compile(plain, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
     row_bytes = sum(tensor[0].nbytes for tensor in filter(_has_rows, tree_leaves(arguments)))
     usual = _trial(arguments, max(min(512, 2**26 // row_bytes), 2 * _FEW))
-    for tensor in filter(_has_rows, tree_leaves(usual)):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     few = _trial(arguments, _FEW)
     with _compiling():
-        kernel(*usual)
-        found = tree_leaves(kernel(*few))
+        kernel(*_dense(list(usual)))
+        found = tree_leaves(kernel(*_dense(list(few))))
     expected = tree_leaves(plain(*tree_map_only(Tensor, Tensor.cpu, few)))
     if not all(map(_agree, found, expected)):
         raise RuntimeError(f"the compiled {plain.__name__} gives other numbers")
@@ -100,13 +110,6 @@ COMPILE_FAILURES: list[str] = []
 
 # %% ../../nbs/kernels/11_compile.ipynb #b414dadb
 _OPERATORS = torch.library.Library("ftnb", "FRAGMENT")
-
-# %% ../../nbs/kernels/11_compile.ipynb #217401b9
-def _dense(argument: Any) -> Any:
-    "With the one layout that a kernel is compiled for."
-    if isinstance(argument, list):
-        return [_dense(each) for each in argument]
-    return argument.detach().contiguous() if isinstance(argument, Tensor) else argument
 
 # %% ../../nbs/kernels/11_compile.ipynb #bc079ce6
 class Fusable:
