@@ -7,7 +7,8 @@ step's kernels and bytes are counted, as they are captured. Then the third's ope
 function is one kernel, and so is an operator on a list of tensors. Bytes are those read and written outside products
 and attention. The weights are zeros, so a mixture sends every token to the same experts: race.py --profile counts more.
 WORK is one of race.py's, or `picture` for one picture through the model's tower. Long rows are counted without graphs,
-since a step of several micro-batches replays some before any count could see them.
+since a step of several micro-batches replays some before any count could see them. So is Gemma 4, whose mock would
+otherwise need over 22 GB of RAM.
 """
 
 import argparse
@@ -135,7 +136,7 @@ def report(case: str, fit: dict, tokenizer: str) -> None:
             shape = Path(folder, "shape")
             shape_of(name).save_pretrained(shape)
         model = save_weightless(shape, f"{folder}/model")
-        if work == "long":
+        if work == "long" or name == "gemma-4-E2B":
             fit = fit | {"graphs": False}
         captured, steady, start = count(model, rows_for(work or "gsm8k", 8, tokenizer), fit)
     print(

@@ -100,7 +100,7 @@ def test_architectures(kind, method, device, tuned):
     model = adapted(model) if method == "lora" else model
     kernels, notices = probed(model, tuned)
     expected = tuned.suiting(model)
-    assert (kernels, len(notices)) == ((expected, 0) if kind in TUNED else (expected.without("flat_rows"), 1))
+    assert (kernels, len(notices)) == ((expected, 0) if kind in TUNED else (expected.without("flat_rows", "graphs"), 1))
     assert_equal_at_every_fit(model, kernels)
     if not kernels.gpu:
         assert_equal_at_every_fit(
