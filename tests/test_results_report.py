@@ -19,7 +19,9 @@ from ftnb import InputError
 from ftnb.cli._chat import chat
 from ftnb.cli._main import _app
 from ftnb.evaluation._findings import run_evaluation
-from ftnb.inference import _generate, _saved
+from ftnb.generation._decoder import Decoder
+from ftnb.generation._generator import Generator
+from ftnb.inference import _saved
 from ftnb.launch import _finish
 from ftnb.run._folder import RunFolder
 
@@ -167,14 +169,14 @@ def test_generate_answers_lists_and_files_in_order(run, monkeypatch):
     Path("lines.txt").write_text("\n\n".join(prompts))
     for given in (prompts, "lines.txt", write("asked.jsonl", [{"question": prompt} for prompt in prompts])):
         assert run.generate(given, max_new_tokens=14) == alone
-    real = _generate._batch
+    real = Decoder.prefill
 
-    def small(model, rows, *rest):
+    def small(decoder, rows, *rest):
         if len(rows) > 1:
             raise torch.OutOfMemoryError("out of memory")
-        return real(model, rows, *rest)
+        return real(decoder, rows, *rest)
 
-    monkeypatch.setattr(_generate, "_batch", small)
+    monkeypatch.setattr(Decoder, "prefill", small)
     assert run.generate(prompts, max_new_tokens=14) == alone
     raw = run.generate(["Once"] * 2 + ["Knock"], raw=True, temperature=5, max_new_tokens=20)
     assert raw[0] != raw[1]
@@ -185,10 +187,13 @@ def test_generate_answers_lists_and_files_in_order(run, monkeypatch):
 
 
 def test_chat_streams_and_remembers(run, monkeypatch, capsys):
-    asked, real = [], _generate._batch
-    monkeypatch.setattr(
-        _generate, "_batch", lambda model, rows, *rest: asked.append(rows[0]) or real(model, rows, *rest)
-    )
+    asked, real = [], Generator.generate
+
+    def recording(generator, rows, *rest, **options):
+        asked.append(rows[0])
+        return real(generator, rows, *rest, **options)
+
+    monkeypatch.setattr(Generator, "generate", recording)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Knock 1\nKnock 2\n/new\n\nKnock 1\n/exit\nKnock 4\n"))
     chat(run.path, max_new_tokens=20)
     said = capsys.readouterr().out.splitlines()
