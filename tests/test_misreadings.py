@@ -255,6 +255,14 @@ PAIRS = [
 ]
 
 
+def test_a_prompt_that_whole_chats_lack_is_not_dropped_in_silence(tiny):
+    rows = [PAIRS[3] | {"prompt": "You are in a cellar."}]
+    with pytest.raises(InputError, match=r"(?s)prompt is not in the chosen.*data.columns.prompt=none"):
+        ftnb.check(model=tiny, data=rows, objective="dpo")
+    audit = ftnb.check(model=tiny, data={"path": rows, "columns": {"prompt": "none"}}, objective="dpo", show=1)
+    assert "Find it." in audit.to_dict()["examples"][0]["text"]
+
+
 @pytest.mark.parametrize("row", PAIRS)
 def test_a_pair_of_several_turns_has_its_prompt_once_and_scores_every_answer(tiny, row):
     examples = ftnb.check(model=tiny, data=[row], objective="dpo", show=1).to_dict()["examples"]

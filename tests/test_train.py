@@ -14,7 +14,7 @@ import trl
 import yaml
 from peft import AutoPeftModelForCausalLM, PeftModel
 from stock import sequences_in, stock_step
-from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BitsAndBytesConfig, CpmAntConfig
 
 import ftnb
 from ftnb.evaluation._held_out import config_data
@@ -152,8 +152,10 @@ def test_remote_code_runs_only_when_asked_for(sums):
 
 def test_models_that_cannot_be_trained(sums):
     BertConfig(architectures=["BertForMaskedLM"]).save_pretrained("bert")
-    with pytest.raises(ftnb.InputError, match="not a causal language model"):
-        ftnb.train(model="bert", data=sums)
+    CpmAntConfig(architectures=["CpmAntForCausalLM"]).save_pretrained("cpmant")
+    for name in ("bert", "cpmant"):
+        with pytest.raises(ftnb.InputError, match="not a causal language model"):
+            ftnb.train(model=name, data=sums)
     Path(save_tiny("cut"), "model.safetensors").write_bytes(b"half a download")
     with pytest.raises(ftnb.InputError, match=r"Can't load .*cut"):
         ftnb.train(model="cut", data=sums)

@@ -94,6 +94,14 @@ def _repeats_prompt(prompt: list[Message], side: list[Message]) -> bool:
         return bool(side[1]["content"].strip() == prompt[0]["content"].strip())
     return bool(side[0]["content"].strip() == prompt[0]["content"].strip())
 
+# %% ../../../nbs/data/shapes/10_turns.ipynb #f7522592
+def _require_prompt_in(side: list[Message], prompt: list[Message]) -> None:
+    questions = ["".join(turn["content"].split()) for turn in prompt if turn["role"] == "user"]
+    asked = ["".join(turn["content"].split()) for turn in side if turn["role"] == "user"]
+    if questions and not any(question in text or text in question for question in questions for text in asked):
+        fix = "Put it into both chats, or set data.columns.prompt=none to train on the chats as they are."
+        raise RowError("the prompt is not in the chosen and rejected chats, which have their own", fix)
+
 # %% ../../../nbs/data/shapes/10_turns.ipynb #632dbde5
 def side_of_pair(
     opening: list[Any], turns: list[Any], data: DataSettings, notes: list[str]
@@ -107,6 +115,7 @@ def side_of_pair(
         if side and side[0]["role"] == "assistant":
             require_question_last(prompt)
         return as_messages(opening + turns, data, notes), False
+    _require_prompt_in(side, prompt)
     system = [turn for turn in before if turn["role"] == "system"] if len(side) == len(after) else []
     return as_messages(system + turns, data, notes), True
 
