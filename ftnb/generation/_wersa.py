@@ -6,51 +6,59 @@
 __all__ = ['WersaDecoder']
 
 # %% ../../nbs/generation/02_wersa.ipynb #dff5617f
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from ._decoder import Decoder
-from ..kernels._patching import patch_forward
-from ..kernels._slots import Prefix
+from ..kernels._slots import Prefix, SlotCache
 from ..kernels._tree import to_device
-from ..models.wersa._layer import LayerState, WersaAttention
+from ..models.wersa._layer import LayerState
+from ..models.wersa._model import WersaCache
 from ..scoring._inputs import MicroBatch
 
 # %% ../../nbs/generation/02_wersa.ipynb #b96767fc
 _PARTS = len(LayerState._fields)
 
+# %% ../../nbs/generation/02_wersa.ipynb #6bb9134c
+class _NewStates(WersaCache):
+    "For prompts: each starts from nothing, and leaves its states in its slot."
+
+    def __init__(self, cache: SlotCache, slots: Tensor) -> None:
+        super().__init__()
+        self._cache = cache
+        self._slots = slots
+
+    def update(self, layer: int, state: LayerState) -> None:
+        for index, part in enumerate(state, layer * _PARTS):
+            self._cache.state(index, part, part.shape[1:])[self._slots] = part
+
+# %% ../../nbs/generation/02_wersa.ipynb #bdfedb28
+class _HeldStates(WersaCache):
+    "For a step of the first `count` slots. Their states change in place, so that a graph can replay it."
+
+    def __init__(self, cache: SlotCache, count: int) -> None:
+        super().__init__()
+        self._cache = cache
+        self._count = count
+
+    def state(self, layer: int) -> LayerState:
+        parts = self._cache.tensors[layer * _PARTS : (layer + 1) * _PARTS]
+        return LayerState(*(part[: self._count] for part in parts))
+
+    def update(self, layer: int, state: LayerState) -> None:
+        for held, part in zip(self.state(layer), state, strict=True):
+            held.copy_(part)
+
 # %% ../../nbs/generation/02_wersa.ipynb #deb7d137
 class WersaDecoder(Decoder):
     def _prompt_logits(self, batch: MicroBatch, slots: Sequence[int], prefix: Prefix) -> Tensor:
-        places = to_device(slots, self.model.device)
-
-        def attend(layer: int, forward: Any, hidden: Tensor, mask: Tensor, _: None) -> tuple[Tensor, None]:
-            output, state = forward(hidden, mask)
-            for index, part in enumerate(state, layer * _PARTS):
-                self.cache.state(index, part, part.shape[1:])[places] = part
-            return output, None
-
+        states = _NewStates(self.cache, to_device(slots, self.model.device))
         rows = to_device([path[-1] for path in batch.paths], self.model.device)
-        return self._logits_with(attend, replace(batch, rows=rows))
+        return self._logits(replace(batch, inputs=batch.inputs | {"cache": states}, rows=rows))
 
     def _step_logits(self, batch: MicroBatch) -> Tensor:
-        def attend(layer: int, forward: Any, hidden: Tensor, *_: object) -> tuple[Tensor, None]:
-            held = [tensor[: hidden.shape[1]] for tensor in self.cache.tensors[layer * _PARTS :][:_PARTS]]
-            output, state = forward(hidden.transpose(0, 1), None, LayerState(*held))
-            for tensor, part in zip(held, state, strict=True):
-                tensor.copy_(part)
-            return output.transpose(0, 1), None
-
-        return self._logits_with(attend, batch)
-
-    def _logits_with(self, attend: Callable[..., Any], batch: MicroBatch) -> Tensor:
-        attentions = [module for module in self.model.modules() if isinstance(module, WersaAttention)]
-        with ExitStack() as until:
-            for layer, module in enumerate(attentions):
-                patch_forward(module, partial(attend, layer, module.forward), until)
-            return self._logits(batch)
+        tokens = batch.inputs["input_ids"].transpose(0, 1)
+        states = _HeldStates(self.cache, len(tokens))
+        return self._logits(replace(batch, inputs={"input_ids": tokens, "cache": states}))
