@@ -22,11 +22,11 @@ from ._counts import RowCounts
 from ._encode import Encoding, encode_rows
 from ._groups import Groups, write_groups
 from ._readings import rows_key
-from ._sample import rows_numbered, sampled_numbers
+from ._sample import sampled_numbers
 from .pictures._finding import PictureFinder, state_of
 from .readers._read import labels
 from .readers._sources import Source
-from .shapes._read_rows import rows_in
+from .shapes._read_rows import rows_in, rows_numbered
 from .shapes._rows import Row
 
 # %% ../../nbs/data/16_token_cache.ipynb #e984b157
@@ -69,7 +69,7 @@ def _limited_rows(
     (folder / "sample.json").write_text(json.dumps(numbers))
     if numbers is None:
         return rows_in(sources, notify, data.limit, prompts_suffice)
-    return rows_numbered(rows_in(sources, notify, None, prompts_suffice), numbers)
+    return rows_numbered(sources, numbers, notify, prompts_suffice)
 
 # %% ../../nbs/data/16_token_cache.ipynb #143f711c
 def rows_again(groups: Groups, sources: list[Source], prompts_suffice: bool) -> Iterator[tuple[int, Row]]:
@@ -77,8 +77,8 @@ def rows_again(groups: Groups, sources: list[Source], prompts_suffice: bool) -> 
     wanted = sorted(set(groups.rows.tolist()))
     sampled = json.loads((groups.folder / "sample.json").read_bytes())
     in_files = [sampled[number] for number in wanted] if sampled else wanted
-    rows = rows_in(sources, lambda notice: None, None, prompts_suffice)
-    return zip(wanted, rows_numbered(rows, in_files), strict=False)
+    rows = rows_numbered(sources, in_files, lambda notice: None, prompts_suffice)
+    return zip(wanted, rows, strict=False)
 
 # %% ../../nbs/data/16_token_cache.ipynb #9833d25c
 @dataclass(frozen=True)

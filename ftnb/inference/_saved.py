@@ -28,7 +28,7 @@ from ..generation._lanes import Options, free_bytes_on
 from ..hardware._machine import GIB, choose_precision, detect, spare_ram
 from ..models._load import Model, load_model
 from ..models._processor import pictures_for
-from ..models._spec import DTYPES, ModelSpec, meta_model, model_spec, weight_bytes
+from ..models._spec import DTYPES, ModelSpec, model_spec, shapes_of, weight_bytes
 from ..models._vision import attach_vision
 from ..run._checkpoints import verified
 from ..run._folder import RESULTS, RunFolder, ending, missing_file, training_summary
@@ -287,6 +287,6 @@ def can_hold(folder: RunFolder) -> bool:
     "Whether the trained model's weights fit in the memory that is free, with a little to spare."
     forget_models()
     spec = spec_for(folder, saved_model(folder))
-    needed = weight_bytes(meta_model(spec), replace(spec, precision=usable_precision(spec.precision)))
+    needed = weight_bytes(shapes_of(spec), replace(spec, precision=usable_precision(spec.precision)))
     gpu, host = free_bytes()
     return 1.1 * needed < (gpu or host)

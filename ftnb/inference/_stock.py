@@ -30,7 +30,7 @@ from ._saved import usable_precision
 from ..models._adapters import adapter_tokens
 from ..models._load import Model, load_model
 from ..models._processor import pictures_for
-from ..models._spec import ModelSpec, meta_model, model_spec, weight_bytes
+from ..models._spec import ModelSpec, model_spec, shapes_of, weight_bytes
 from ..models._tokenizer import learned_stops
 from ..models._vision import attach_vision
 
@@ -84,7 +84,7 @@ def _fitted(spec: ModelSpec, notify: Notify) -> ModelSpec:
     if not torch.cuda.is_available() or spec.published_quant:
         return spec
     card = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    if weight_bytes(meta_model(spec), spec) < 0.8 * card:
+    if weight_bytes(shapes_of(spec), spec) < 0.8 * card:
         return spec
     notify(f"{spec.name} is too large for this GPU in 16 bits, so it is loaded in 4.")
     return replace(spec, quant="4bit")

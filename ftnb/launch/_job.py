@@ -30,7 +30,7 @@ from ._start_from import StartingAdapter, starting_adapter
 from ._teacher import teacher_commit
 from ..models._adapters import adapter_tokens, check_targets
 from ..models._config import pinned_commit, pinned_tokenizer
-from ..models._spec import ModelSpec, meta_model, model_spec
+from ..models._spec import ModelSpec, model_spec, shapes_of
 from ..models._towers import require_published_names
 from ..objectives._objective import Objective
 from ..objectives._registry import make_objective
@@ -65,7 +65,7 @@ def checked_model(config: Config, notify: Notify) -> ModelSpec:
     "The model of `config`, once it is known to have the layers that are to be adapted."
     require_sensible_rate(config)
     model = model_spec(config.model, config.method, config.lora, config.data.nominal_length)
-    shapes = meta_model(model)
+    shapes = shapes_of(model)
     if model.lora:
         check_targets(shapes, model.lora, notify)
         require_published_names(shapes)

@@ -21,7 +21,7 @@ from ..hardware._platform import lasts, time_limit
 from ._job import Job
 from ._length import plan_request
 from ._teacher import require_room
-from ..models._spec import meta_model
+from ..models._spec import shapes_of
 from ..objectives._objective import Objective
 from ..planner._choose import choose
 from ..planner._costs import hours, work_of
@@ -91,7 +91,7 @@ def _require_lasting_disk(job: Job, start: ResumePoint, choice: Choice) -> None:
     if job.config.run.output or lasts(job.folder.path, hardware.platform):
         return
     work = work_of(job.train, job.schedule, objective_of(job.config).workload)
-    estimates, _ = hours(meta_model(job.model), choice, hardware, work, here=True)
+    estimates, _ = hours(shapes_of(job.model), choice, hardware, work, here=True)
     step_seconds = max(3600 * max(estimates or [0]) / job.schedule.total, 1)  # a second, however small the model
     if step_seconds * (job.schedule.total - start.step) > _SHORT_RUN:
         raise InputError(

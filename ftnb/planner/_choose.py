@@ -18,7 +18,7 @@ from .._errors import InputError, Notify
 from ..config._learning import LoraSettings
 from ..hardware._machine import GIB, Hardware
 from ..models._adapters import add_adapters
-from ..models._spec import ModelSpec, meta_model, weight_bytes
+from ..models._spec import ModelSpec, meta_model, shapes_of, weight_bytes
 from ..models._towers import drop_towers
 from ..models.families._family import stacked_experts
 from ..models.families._known import decoder_layers
@@ -50,7 +50,7 @@ def _trained_parameters(spec: ModelSpec) -> int:
 
 # %% ../../nbs/planner/07_choose.ipynb #b32d1a8b
 def _cautious(request: PlanRequest, hardware: Hardware) -> Choice:
-    shapes = meta_model(request.model)
+    shapes = shapes_of(request.model)
     setups = candidates(request, hardware)
     asked = request.fit
 
@@ -75,7 +75,7 @@ def generous_bound(lora: LoraSettings | None, shapes: PreTrainedModel, tokens: i
 
 # %% ../../nbs/planner/07_choose.ipynb #a9cbf59d
 def _obvious(request: PlanRequest, hardware: Hardware, worst: WorstCaseBatch) -> tuple[Setup, MemorySettings] | None:
-    shapes = meta_model(request.model)
+    shapes = shapes_of(request.model)
     best = candidates(request, hardware)[0]
     fit = roomiest(request.fit, budgets(request.fit, bool(hardware.gpus), worst)[0][0], len(decoder_layers(shapes)))
     tokens = min(max(fit.micro_tokens, worst.longest), len(worst.step) * worst.longest)
@@ -195,6 +195,6 @@ def choose(
         notify(f"The frozen weights are held in 4 bits (NF4), {why}.")
     if choice.setup.optimizer != request.optimizer:
         notify(f"{request.optimizer} can't work on shards, so adamw takes its place, with its state sharded.")
-    for caution in cautions(meta_model(request.model), choice, hardware):
+    for caution in cautions(shapes_of(request.model), choice, hardware):
         notify(caution)
     return choice

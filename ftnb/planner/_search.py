@@ -17,9 +17,9 @@ from .._errors import InputError
 from ..config._learning import Precision, Quant
 from ..config._running import FitSettings
 from ..hardware._machine import Hardware, choose_precision
-from ..models._spec import ModelSpec, meta_model
+from ..models._spec import ModelSpec, shapes_of
 from ..models.families._known import decoder_layers
-from ._fake_model import marked_shapes
+from ._fake_model import marked
 from ._memory import Estimator, Memory
 from ._speed import graph_tokens, step_seconds
 from ._teacher import TeacherPlace, TeacherRequest, frozen_bytes, place_teacher
@@ -179,7 +179,8 @@ def _fastest(
 # %% ../../nbs/planner/05_search.ipynb #0f83b15e
 def hoped_kernels(setup: Setup, hardware: Hardware) -> KernelConfig:
     "Those that suit the model of `setup`, if it is given the memory for all of them."
-    return setup.kernels(hardware, graphs=True, has_spare_memory=True).suiting(marked_shapes(setup.model))
+    shapes = marked(shapes_of(setup.model), setup.model)
+    return setup.kernels(hardware, graphs=True, has_spare_memory=True).suiting(shapes)
 
 # %% ../../nbs/planner/05_search.ipynb #df0c8d00
 def with_graphs(
@@ -194,7 +195,7 @@ def with_graphs(
     asked = request.fit
     if asked.graphs is False or not can_replay(hoped_kernels(setup, hardware), fit, bool(setup.model.picture_tokens)):
         return fit
-    shapes = meta_model(request.model)
+    shapes = shapes_of(request.model)
     tokens = fit.micro_tokens if asked.graphs is True else graph_tokens(shapes, setup, fit, hardware, worst)
     if not tokens:
         return fit
@@ -207,7 +208,7 @@ def with_graphs(
 # %% ../../nbs/planner/05_search.ipynb #c0861998
 def _fullest(setup: Setup, fit: MemorySettings, hardware: Hardware, worst: WorstCaseBatch) -> float:
     "The share of a device that spare bytes may fill it up to."
-    if fit.graph_tokens and graph_tokens(meta_model(setup.model), setup, fit, hardware, worst):
+    if fit.graph_tokens and graph_tokens(shapes_of(setup.model), setup, fit, hardware, worst):
         return 0.75
     return 0.95
 
@@ -253,7 +254,7 @@ def search(request: PlanRequest, estimator: Estimator, hardware: Hardware, worst
     "The best choice that fits, or else the smallest."
 
     def seconds(choice: Choice) -> float:
-        return step_seconds(meta_model(request.model), choice.setup, choice.fit, hardware, worst)
+        return step_seconds(shapes_of(request.model), choice.setup, choice.fit, hardware, worst)
 
     setups = candidates(request, hardware)
     too_large: list[tuple[int, Choice]] = []

@@ -11,7 +11,7 @@ from typing import Literal
 
 from ..config._learning import Precision, Quant
 from ..hardware._machine import GIB, Hardware
-from ..models._spec import ModelSpec, meta_model, weight_bytes
+from ..models._spec import ModelSpec, shapes_of, weight_bytes
 from ._memory import capacity
 
 # %% ../../nbs/planner/20_teacher.ipynb #bd72a228
@@ -49,12 +49,12 @@ def frozen_bytes(spec: ModelSpec) -> int:
     "What a model takes that only scores, such as a teacher or a judge."
     text = spec.architecture.get_text_config()
     passes = 2048 * 24 * text.hidden_size * spec.dtype.itemsize + 256 * text.vocab_size * 4 * 4
-    return int(weight_bytes(meta_model(spec), spec) + passes)
+    return int(weight_bytes(shapes_of(spec), spec) + passes)
 
 # %% ../../nbs/planner/20_teacher.ipynb #3d72e0a4
 def _student_bytes(spec: ModelSpec, room: int) -> int:
     "Roughly what the student holds between steps, on a device with so much `room`."
-    shapes = meta_model(spec)
+    shapes = shapes_of(spec)
     if not spec.lora:
         return 4 * weight_bytes(shapes, spec)  # with the gradient and the optimiser's two moments
     whole = weight_bytes(shapes, spec)

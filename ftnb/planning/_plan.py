@@ -28,7 +28,7 @@ from ..launch._defaults import rate_and_length
 from ..launch._job import checked_model
 from ..launch._length import TooLongHere, fitted_data, plan_request, steps_over, with_towers
 from ..launch._teacher import lack_of_room, with_teacher
-from ..models._spec import ModelSpec, meta_model
+from ..models._spec import ModelSpec, shapes_of
 from ..models.families._known import decoder_layers
 from ..planner._choose import cautions, planned, verdict
 from ..planner._costs import hours, sizes, work_of
@@ -160,7 +160,7 @@ def _with_teacher(work: Work, request: PlanRequest, hardware: Hardware, devices:
     if problem:
         raise InputError(problem)
     notes.append(f"{place} Its download and its scores on disk aren't in these sizes.")
-    ratio = meta_model(request.teacher.model).num_parameters() / meta_model(request.model).num_parameters()
+    ratio = shapes_of(request.teacher.model).num_parameters() / shapes_of(request.model).num_parameters()
     return replace(work, forward_passes=work.forward_passes + round(ratio))
 
 # %% ../../nbs/planning/00_plan.ipynb #16a222e7
@@ -171,7 +171,7 @@ def make_plan(config: Config, gpu: str | float | None = None) -> Plan:
     _check(config, hardware, notes)
     config = with_teacher(config, hardware)
     model = checked_model(config, notes.append)
-    shapes = meta_model(model)
+    shapes = shapes_of(model)
     load = _measured_load(config, model, hardware, notes) if config.data.path else _assumed_load(config, model, notes)
     if config.train.budget:
         notes.append(f"train.budget may lower the steps, to what {config.train.budget} allows once some are timed.")

@@ -410,6 +410,14 @@ class RowReader:
                 return layout if isinstance(layout, ColumnLayout) else None
         return None
 
+    def count(self, record: Record) -> int:
+        "How many rows `record` makes, found without making them."
+        try:
+            _, cells = self._by_meaning(record)
+        except RowError:
+            return 1
+        return len(_instances(cells.get("instances")))
+
     def rows(self, record: Record) -> Iterator[Row]:
         "The rows that `record` makes: one, or one for each of its instances."
         try:

@@ -30,7 +30,7 @@ from ...inference._saved import free_bytes
 from ...models._config import published_config
 from ...models._load import no_progress_bars
 from ...models._processor import load_processor
-from ...models._spec import ModelSpec, meta_model
+from ...models._spec import ModelSpec, shapes_of
 from ...scoring._kernels import PLAIN
 from ...scoring._log_probs import LogProbModel
 
@@ -59,7 +59,7 @@ def _load(folder: Path, spec: ModelSpec) -> Any:
     hardware = detect()
     is_too_slow = not hardware.gpus and (stored == "float16" or not hardware.cpu_bf16)
     in_fp32 = stored == "float32" or is_too_slow
-    require_memory(meta_model(spec).num_parameters() * (4 if in_fp32 else 2), sum(free_bytes()))
+    require_memory(shapes_of(spec).num_parameters() * (4 if in_fp32 else 2), sum(free_bytes()))
     options = {"quantization_config": Mxfp4Config(dequantize=True)} if spec.stored_as else {}
     return spec.family.loader(spec.architecture).from_pretrained(
         folder,

@@ -153,14 +153,14 @@ def check_exports(request: dict[str, Any], tell: Tell) -> None:
     "Tells the `sizes` of a run's exports by form or by type, and the `refusals`."
     from ftnb.export._forecast import forecast
     from ftnb.inference._saved import saved_formatter, saved_model, spec_for
-    from ftnb.models._spec import meta_model
+    from ftnb.models._spec import shapes_of
 
     folder = open_run(request["path"], None, request["trusted"])
     saved = saved_model(folder)
     spec = replace(spec_for(folder, saved), picture_tokens=int(folder.config().data.image_size != "auto"))
     exports = forecast(spec, saved_formatter(folder, saved))
     tell("refusals", exports.refusals)
-    tell("sizes", exports.gguf_bytes | {"merged": 2 * meta_model(spec).num_parameters()})
+    tell("sizes", exports.gguf_bytes | {"merged": 2 * shapes_of(spec).num_parameters()})
 
 # %% ../../../nbs/ui/background/04_checks.ipynb #dc8c9bf0
 def answer(request: dict[str, Any], tell: Tell) -> None:
