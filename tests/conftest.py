@@ -29,6 +29,8 @@ LONGEST_FILES = {
 
 
 def _is_a_further_case(item):
+    if item.get_closest_marker("extended_except_first") and any(item.callspec.indices.values()):
+        return True
     marker = item.get_closest_marker("extended_except")
     return marker and not any(value in marker.args for value in item.callspec.params.values())
 
@@ -46,6 +48,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000)
     config.addinivalue_line("markers", "extended: `make test-all` runs it, and `make test` doesn't")
     config.addinivalue_line("markers", "extended_except(*values): extended, but for its cases with one of these values")
+    config.addinivalue_line("markers", "extended_except_first: extended, but for its first case")
     config.addinivalue_line("markers", "needs(*programs): an extended test, which fails if a program is missing")
     config.addinivalue_line("markers", "report: its runs write their report")
 

@@ -73,6 +73,7 @@ def lose_the_disk():
 
 
 @pytest.mark.parametrize("output", [None, "run"])
+@pytest.mark.extended_except_first
 def test_a_run_whose_disk_is_lost_ends_as_an_unbroken_one(settings, unbroken, output):
     name = paused_at(5, config := settings.replace(run={"output": output})).path.name
     lose_the_disk()
@@ -91,6 +92,7 @@ def test_a_run_whose_disk_is_lost_ends_as_an_unbroken_one(settings, unbroken, ou
 
 
 @pytest.mark.parametrize("is_disk_lost", [True, False])
+@pytest.mark.extended_except_first
 def test_an_extended_run_never_comes_back_with_its_earlier_result(settings, monkeypatch, is_disk_lost):
     shutil.copytree(ftnb.train(settings).path, "as-it-was")
     opened = LocalFileSystem._open
@@ -223,6 +225,7 @@ def test_another_runs_backup_is_never_replaced_unasked(settings):
 
 
 @pytest.mark.parametrize("start_over", [False, True])
+@pytest.mark.extended_except_first
 def test_runs_whose_folders_have_one_name_each_come_back(settings, start_over):
     calls = [settings.replace(run={"output": "a/run"})]
     calls.append(settings.replace(train={"lr": 1e-3}, run={"output": "b/run", "start_over": start_over}))
@@ -245,6 +248,7 @@ def test_start_over_replaces_the_copy_of_its_own_folders_run_and_no_other(settin
 
 
 @pytest.mark.parametrize(("method", "base"), [("full", "model"), ("full", "checkpoints/step-2"), ("lora", "adapter")])
+@pytest.mark.extended_except_first
 def test_starting_over_never_removes_a_base_that_is_in_the_backup(tiny, sums, method, base):
     call = {"method": method, "data": sums, "train": {"steps": 2}}
     run = {"output": "run", "backup": "backup", "report_time": 0}
@@ -274,6 +278,7 @@ def test_a_second_sweep_trains_its_own_runs(settings, sums):
 
 @pytest.mark.parametrize("output", [None, "run"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 50)], ids=["missing", "cut"])
+@pytest.mark.extended_except_first
 def test_a_checkpoints_record_stands_in_for_the_backups_own(settings, output, damage):
     config = settings.replace(run={"output": output})
     name = paused_at(5, config).path.name
@@ -297,6 +302,7 @@ def test_weights_with_no_record_at_all_stop_a_new_launch(settings):
 
 @pytest.mark.parametrize("output", [None, "run"])
 @pytest.mark.parametrize("failing", ["hub", "store"])
+@pytest.mark.extended_except_first
 def test_a_server_error_is_tried_again_and_never_starts_the_run_afresh(settings, publish, monkeypatch, output, failing):
     publish("a" * 40)
     config = settings.replace(model="owner/tiny", run={"output": output})
@@ -323,6 +329,7 @@ def test_a_server_error_is_tried_again_and_never_starts_the_run_afresh(settings,
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + b"!"], ids=["cut", "altered"])
+@pytest.mark.extended_except_first
 def test_damaged_files_are_sent_again(settings, damage):
     paused_at(8, settings)
     ftnb.train(settings)
@@ -351,6 +358,7 @@ def test_cut_checkpoints_are_left_to_finish_syncing_while_the_run_is_backed_up(s
 
 
 @pytest.mark.parametrize("output", [None, "run"])
+@pytest.mark.extended_except_first
 def test_a_run_that_another_machine_extended_stays_finished(settings, output, capsys):
     config = settings.replace(run={"output": output})
     run = ftnb.train(config)

@@ -47,6 +47,7 @@ def loss_of(base, adapter=None):
 @pytest.mark.parametrize(
     "settings", [{}, {"lora": {"dora": True}}, {"lora": {"bias": "all"}}, {"method": "full"}, {"lr": 1e-2}], ids=str
 )
+@pytest.mark.extended_except_first
 def test_before_is_the_bases_loss_however_light_the_training(settings):
     run = train(base := save_tiny("base", attention_bias=True), **settings)
     found = run.evaluate(limit=0)
@@ -108,6 +109,7 @@ def test_a_moved_model_can_be_named_in_each_of_three_ways(cli):
 
 
 @pytest.mark.parametrize("output", ["run", None])
+@pytest.mark.extended_except_first
 def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(publish, output):
     first = publish("a" * 40)
     run = train("owner/tiny", output, lr=1e-2)
@@ -199,6 +201,7 @@ def test_opening_a_run_imports_no_reward_and_no_kernel(tiny):
 
 
 @pytest.mark.parametrize("output", ["run", None])
+@pytest.mark.extended_except_first
 def test_a_hub_tokenizer_stays_at_the_commit_that_the_run_began_with(publish, tiny, output):
     publish("a" * 40)
     model = {"name": tiny, "tokenizer": "owner/tiny"}

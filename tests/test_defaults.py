@@ -143,6 +143,7 @@ def test_a_budget_never_lengthens_a_run_and_may_be_too_small(train, minute_steps
 
 
 @pytest.mark.parametrize("more", [{"epochs": 60}, {"budget": "21m"}], ids=str)
+@pytest.mark.extended_except_first
 def test_an_extension_gets_its_budget_again(train, minute_steps, more):
     first = train(train={"budget": "20m", "epochs": 50}, **{"run.save_every": 0})
     done, minute_steps[0] = len(first.metrics()), 0

@@ -111,6 +111,7 @@ def test_architectures(kind, method, device, tuned):
     "kernels", [KernelConfig(), KernelConfig(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"]
 )
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.extended_except_first
 def test_a_long_example_on_each_path(kind, kernels, device):
     model = adapted(tiny_model(kind, **TUNED[kind]).to(device))
     assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([530], 21)])
@@ -425,6 +426,7 @@ def test_a_flash_attention_that_gives_wrong_numbers_is_left_out(flash_calls, mon
     "kernels", [KernelConfig(gpu=True), KernelConfig().without("flat_rows"), PLAIN], ids=["flat", "padded", "plain"]
 )
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.extended_except_first
 def test_a_step_leaves_no_tensor_on_the_cpu_and_reads_no_value(kind, kernels):
     """A `meta` tensor has no value to read, and this mode refuses to mix one with a CPU tensor."""
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -510,6 +512,7 @@ def test_the_fused_layers_as_they_are_written(kind):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for a CPU takes g++")
+@pytest.mark.extended
 def test_a_compiled_model_is_compiled_once_for_every_length():
     model, kernels = adapted(tiny_model("qwen3")), KernelConfig().adding("compiled", "fused_layers")
     assert probed(model, kernels) == (kernels.suiting(model), [])

@@ -180,6 +180,7 @@ def overflowing(model):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extended_except("llama", "gemma3", "qwen3_moe")
 def test_scaled_fp16_is_closer_to_fp32_than_bf16_is_where_plain_fp16_overflows(family, method, device):
     base = save_published("base", overflowing(published_model(family)).half().float())
     ids = torch.tensor(EXAMPLES[3].ids[None], device=device).long()
@@ -204,6 +205,7 @@ def test_a_model_that_turns_out_to_overflow_stays_in_fp16(sums, device):
 
 @pytest.mark.parametrize("model", [{"quant": "none"}, {"quant": "4bit"}, {"quant": "8bit"}], ids=str)
 @pytest.mark.parametrize("lora", [{"dora": True}, {"bias": "all"}, {"targets": ["embed_tokens", "lm_head"]}], ids=str)
+@pytest.mark.extended_except_first
 def test_scaled_fp16_with_every_kind_of_adapter(model, lora, device):
     base, steps = save_published("base", tiny_model("qwen2").half()), []
     for precision, dtype in [("fp16", torch.float16), ("fp32", torch.float32)]:

@@ -235,6 +235,7 @@ def labels_of(count):
 
 @pytest.mark.parametrize(("family", "kernels"), [("qwen3", None), ("qwen3_5", None), ("qwen3", PLAIN)])
 @pytest.mark.parametrize("count", [10, 100])
+@pytest.mark.extended_except_first
 def test_labels_are_chosen_as_by_scoring_them_all(family, kernels, count, device):
     model, labels = loaded(family, device), labels_of(count)
     with generator_of(model, kernels=kernels, tokens=128) as generator:

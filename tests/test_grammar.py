@@ -35,6 +35,7 @@ def formatter():
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3", "gpt_oss", "qwen3_5", "gemma2", "wersa"])
+@pytest.mark.extended_except_first
 def test_forced_tokens_change_no_answer(kind, device, formatter):
     model = tiny_model(kind, **OTHERS[kind]).to(device) if kind in OTHERS else loaded(kind, device)
     prompts = [PROMPTS[0][-3:], PROMPTS[2], PROMPTS[3][-20:]]

@@ -78,6 +78,7 @@ print(json.dumps([idle, crowded, sleeps, threads_once_others_use(0), torch.get_n
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two CPUs")
+@pytest.mark.extended
 def test_threads_sleep_only_while_the_machine_is_crowded_even_if_torch_came_first(tiny, sums):
     environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
     environment |= {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}

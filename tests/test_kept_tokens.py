@@ -71,6 +71,7 @@ def mend_reader(monkeypatch):
 
 
 @pytest.mark.parametrize("output", ["run", None])
+@pytest.mark.extended_except_first
 def test_a_changed_reader_leaves_a_paused_run_alone(config, unbroken, mend_reader, output):
     config = config.replace(run={"output": output})
     paused = pause(config)
@@ -83,6 +84,7 @@ def test_a_changed_reader_leaves_a_paused_run_alone(config, unbroken, mend_reade
 
 
 @pytest.mark.parametrize("output", ["run", None])
+@pytest.mark.extended_except_first
 def test_a_run_whose_file_is_gone_carries_on_and_says_so(config, unbroken, capsys, output):
     config = config.replace(run={"output": output})
     pause(config)
@@ -96,6 +98,7 @@ def test_a_run_whose_file_is_gone_carries_on_and_says_so(config, unbroken, capsy
 
 
 @pytest.mark.parametrize("run", [{}, {"output": None}, {"backup": "backup"}])
+@pytest.mark.extended_except_first
 def test_the_command_carries_on_without_the_file_too(config, cli, run):
     config = config.replace(run=run)
     paused = pause(config)
@@ -122,6 +125,7 @@ def test_a_folder_is_the_same_data_whichever_of_its_files_would_be_read_now(conf
 
 
 @pytest.mark.parametrize("output", ["run", None])
+@pytest.mark.extended_except_first
 def test_a_run_that_took_over_its_columns_keeps_them_without_its_file(config, output):
     rows = [{"Kunde": f"Why is it {n} today?", "Team": ["red", "blue", "green"][n % 3]} for n in range(48)]
     ftnb.train(config, data=save("first.json", rows[:24]), run={"output": "first"})
@@ -200,6 +204,7 @@ def test_a_mix_that_has_moved_keeps_its_columns(config, mend_reader):
 
 
 @pytest.mark.parametrize(("output", "name"), [("run", "rows.json"), (None, "rows.json"), (None, "renamed.json")])
+@pytest.mark.extended_except_first
 def test_a_file_that_was_only_saved_again_is_the_same_data(config, unbroken, mend_reader, output, name):
     config = config.replace(run={"output": output})
     pause(config)
@@ -276,6 +281,7 @@ def test_lost_held_out_rows_are_kept_again(config):
 
 
 @pytest.mark.parametrize("source", ["run", "run/checkpoints/step-1"])
+@pytest.mark.extended_except_first
 def test_the_data_goes_with_a_run_to_another_folder_and_disk(config, unbroken, monkeypatch, source):
     pause(config)
     Path("rows.json").unlink()
@@ -296,6 +302,7 @@ def test_a_disk_with_room_only_for_checkpoints_does_without(config, unbroken, mo
 
 
 @pytest.mark.parametrize("lost", ["run", "run/ftnb-tokens"])
+@pytest.mark.extended_except_first
 def test_the_backup_sends_the_tokens_once_and_gives_them_back(config, unbroken, monkeypatch, lost):
     config = config.replace(run={"backup": "backup", "save_every": 1})
     written = []

@@ -47,6 +47,7 @@ def test_a_result_that_has_lost_a_file_is_never_trained_over(tiny, lost):
 
 
 @pytest.mark.parametrize("arrives_in", ["set-aside", "checkpoints"])
+@pytest.mark.extended_except_first
 def test_a_checkpoint_whose_file_comes_late_is_used_when_it_has_come(tiny, arrives_in):
     train(tiny, steps=6, pause_at=4)
     late = Path("run/checkpoints/step-4/training/state.json").rename("late")

@@ -73,6 +73,7 @@ def test_a_row_is_cut_only_where_nothing_is_learned(tiny):
     assert (audit.kept, audit.to_dict()["dropped_rows"]["too long"]["rows"]) == (1, ["line 2"])
 
 
+@pytest.mark.extended
 def test_the_length_follows_the_card(roomy):
     rows = [*pairs(19), {"prompt": "Sing.", "response": "la" * 15_000}]
     wide = {"name": roomy, "overrides": {"hidden_size": 1024, "intermediate_size": 4096}}
@@ -87,6 +88,7 @@ def held_out(run):
 
 
 @pytest.mark.parametrize("data", [{"eval_size": 12}, {"train_size": 48}, {"eval_size": 12, "train_on": "all"}], ids=str)
+@pytest.mark.extended_except_first
 def test_rows_with_one_prompt_fall_on_one_side(tiny, data):
     rows = [{"prompt": f"Question {n % 20}?" + " " * (n // 40), "response": f"Answer {n}."} for n in range(60)]
     run = ftnb.train(model=tiny, data={"path": rows, **data}, train={"steps": 1}, run=QUICK)
@@ -257,6 +259,7 @@ def resized(words, tied, mean_resizing=True, **tokenizer_settings):
 
 
 @pytest.mark.parametrize(("tied", "mean_resizing"), [(False, True), (True, False)])
+@pytest.mark.extended_except_first
 def test_tokens_that_the_user_added_are_learned(tied, mean_resizing):
     words = ["<red>", "<blue>"]
     model = resized([*words, "<unused>"], tied, mean_resizing)

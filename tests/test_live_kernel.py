@@ -27,6 +27,7 @@ def upgraded_while_loaded(name, version, then):
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.extended
 def test_a_table_in_a_legacy_encoding_is_read_though_an_old_chardet_is_loaded(tiny):
     rows = (f"Où est la crème brûlée numéro {n} ?,Elle est déjà là-bas à côté du café {n}\n" for n in range(20))
     Path("rows.csv").write_text("question,answer\n" + "".join(rows), "cp1252")

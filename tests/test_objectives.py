@@ -148,6 +148,7 @@ OBJECTIVES = {"dpo": {}, "kto": {}, "grpo": {}, "grpo-kl": {"preference": {"beta
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.extended_except("lora")
 def test_how_a_step_is_split_never_changes_what_is_learned(config, updates, name, method):
     settings = config(name.partition("-")[0], method=method, train={"steps": 4, "lr": 2e-4}, **OBJECTIVES[name])
     ftnb.train(settings, fit={"micro_tokens": 1, "recompute": "all"})
@@ -156,6 +157,7 @@ def test_how_a_step_is_split_never_changes_what_is_learned(config, updates, name
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
+@pytest.mark.extended_except_first
 def test_running_out_of_memory_anywhere_changes_nothing(config, objective, updates):
     def narrow(module, inputs):
         if isinstance(module, torch.nn.Embedding) and inputs[0].numel() > 60 and started:
@@ -224,6 +226,7 @@ def test_a_reward_that_once_timed_out_is_no_change_and_unused_columns_are_not_st
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(("objective", "measure"), [("dpo", "margin"), ("kto", "loss"), ("grpo", "reward")])
+@pytest.mark.extended_except_first
 def test_evaluate_gives_the_objectives_own_measures(config, objective, measure, method):
     rewards = {"rewards": lambda completion_ids: list(map(sum, completion_ids))} if objective == "grpo" else {}
     run = ftnb.train(config(objective, method=method, data={"eval_size": 3}, preference=rewards))
@@ -332,6 +335,7 @@ def test_a_reward_that_fails_is_named_and_the_work_is_kept(config):
         ("dpo", {"method": "full", "model": {"precision": "fp16"}, "data": {"eval_size": 2}}),
     ],
 )
+@pytest.mark.extended_except_first
 def test_a_time_limit_pauses_and_a_resume_gives_the_same_adapter(config, objective, changes):
     settings = config(objective, **changes)
     whole = ftnb.train(settings, run={"output": "whole"})
@@ -385,6 +389,7 @@ def test_two_devices_learn_what_one_does(config, tuned, forked_children):
     assert two.metrics("eval")[-1]["margin"] == pytest.approx(one.metrics("eval")[-1]["margin"], abs=1e-3)
 
 
+@pytest.mark.extended
 def test_the_command_line_finds_a_reward_in_the_current_folder_on_two_devices(config, cli):
     Path("mine.py").write_text(
         "def level(completions, level):\n    return [len(c) + n for c, n in zip(completions, level)]"
@@ -430,6 +435,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_before_the_weights(
 
 
 @pytest.mark.parametrize(("objective", "name"), [("dpo", "dpo_orca_openai.jsonl"), ("kto", "kto_en_messages.json")])
+@pytest.mark.extended_except_first
 def test_real_files_train_as_they_are(config, shared, objective, name):
     data = {"path": shared / "data" / name, "max_length": 400, "too_long": "truncate", "max_bad": 1, "eval_size": 12}
     run = ftnb.train(config(objective, data=data, train={"steps": 2}, run={"report_time": "1s", "merge": True}))

@@ -106,6 +106,7 @@ def test_loss_and_gradients_on_every_path(folder, device, train_vision):
         assert_same_step((loss, used), expected, tolerance=3e-4)
 
 
+@pytest.mark.extended_except_first
 def test_answers_are_those_of_stock_generate(folder, device):
     ours, examples, stock, inputs = both(folder, device)
     prompts = [example.prompt() for example in examples]

@@ -114,6 +114,7 @@ def by_ids(completion_ids, **_):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
+@pytest.mark.extended_except_first
 def test_each_objective_depends_on_the_pictures(seer, objective):
     own = {"dpo": {"chosen": "Nice", "rejected": "No"}, "kto": {"completion": "Nice", "label": True}, "grpo": {}}[
         objective

@@ -89,12 +89,14 @@ def test_planned_memory_is_within_a_tenth_of_real(family, name, method, quant, r
     ],
     ids=str,
 )
+@pytest.mark.extended_except_first
 def test_the_plan_follows_other_settings(family, settings):
     assert_planned_as_run(family["llama"], "short", **settings)
 
 
 @pytest.mark.parametrize("recompute", [0, 5])
 @pytest.mark.parametrize("gpu", [False, True], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.extended_except_first
 def test_a_tree_needs_no_more_than_was_planned_for_its_micro_batch(family, recompute, gpu, monkeypatch, tmp_path):
     setup, memory = Setup(spec_of(ftnb.Config(model=family["llama"]))), MemorySettings(1200, recompute)
     tree = random_examples([630] * 16, prefix=600)
@@ -142,6 +144,7 @@ def estimator(eight_b):
     ],
     ids=["p100", "t4", "2xt4", "fast link, small host", "a100", "large cpu", "small cpu"],
 )
+@pytest.mark.extended_except(named_machine("t4"), named_machine("a100"))
 def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, estimator, machine, expected):
     config, demand = ftnb.Config(model=eight_b), WorstCaseBatch((512,) * 8, 512, 512)
     choice = search(request_of(config), estimator, machine, demand)
@@ -202,6 +205,7 @@ def assert_longest(length, config, estimator, machine):
     assert spare(config, estimator, machine, WorstCaseBatch((length + 128,) * 8, length + 128, length + 128)) < 0
 
 
+@pytest.mark.extended
 def test_where_the_host_is_the_limit_the_advice_names_a_larger_one(eight_b, estimator):
     advice = ftnb.plan(model=eight_b, gpu="colab", data={"max_length": 57344}).advice
     assert advice[-1].endswith("as Kaggle's has")
@@ -293,6 +297,7 @@ def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b
     assert ftnb.Config(fit=plan["fit"]).fit.recompute == 32
 
 
+@pytest.mark.extended
 def test_a_terminal_without_unicode_gets_escapes(cli, eight_b):
     done = cli("plan", f"model={eight_b}", "--gpu", "t4", PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stderr
@@ -330,6 +335,7 @@ def test_both_dials_set_by_hand_overrule_the_plan(eight_b):
 
 
 @pytest.mark.parametrize(("objective", "sequences", "length"), [("dpo", 2, 512), ("kto", 1, 512), ("grpo", 8, 768)])
+@pytest.mark.extended_except_first
 def test_each_objective_is_planned_with_its_own_sequences(eight_b, objective, sequences, length):
     settings = {"model": eight_b, "gpu": "t4", "data.max_length": 512, "train.steps": 10}
     plan = ftnb.plan(objective=objective, **settings)

@@ -29,6 +29,7 @@ def quantised(source, settings, spared):
 @pytest.mark.parametrize(
     "settings", [NF4, NF4 | {"bnb_4bit_use_double_quant": False}, {"load_in_8bit": True}], ids=["nf4", "single", "int8"]
 )
+@pytest.mark.extended_except_first
 def test_the_plan_counts_what_is_stored(settings):
     quantised(save_tiny("whole", **SIZES), settings, SPARED)
     stored = Path("small/model.safetensors").stat().st_size

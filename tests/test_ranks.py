@@ -68,56 +68,97 @@ def _some_with_pictures(folder):
     return str(folder / "pictures.json")
 
 
-def _add_cases(runs):
+def _add_learning(runs, name, settings):
+    for how in ("one", *STRATEGIES):
+        runs.add(f"{name}-{how}", how, settings, overflow=name == "fp16")
+
+
+def _add_objective(runs, name):
+    objective, settings = OBJECTIVES[name]
+    rows = runs.root / f"{objective}.json"
+    rows.write_text(json.dumps(ROWS[objective]))
+    settings = {"objective": objective, "data.path": str(rows), "data.eval_size": 3} | settings
+    _add_learning(runs, name, settings)
+    runs.add(f"{name}-resumed", "one", settings, stop_at=2)
+    runs.add(f"{name}-resumed", "fsdp", settings)
+
+
+def _add_resume(runs, name, first, then):
+    settings = (LEARNING | ROUNDING)[name]
+    runs.add(f"{name}-{first}-{then}", first, settings, stop_at=2)
+    runs.add(f"{name}-{first}-{then}", then, settings, later=then == "one")
+
+
+def _add_first_cases(runs):
+    for name in ("lora", "qlora"):
+        _add_learning(runs, name, LEARNING[name])
+    _add_resume(runs, *RESUMES[0])
+    runs.add("dropout", "ddp", {"lora.dropout": 0.5})
+    runs.add("tight", "ddp", {"fit.micro_tokens": 4096}, room=90)
+    runs.add("too-long", "ddp", {}, room=10)
+    runs.add("int8", "fsdp", {"model.quant": "8bit"})
+    runs.add("other-data", "ddp", {}, last_rank={"data.limit": 17})
+    runs.add("missing", "ddp", {}, last_rank={"data.path": "nowhere.jsonl"})
+    runs.add("diverged", "fsdp", FULL | {"train.weight_decay": 1e40})
+    runs.add("signal", "fsdp", {}, fault="terminate")
+
+
+def _add_further_cases(runs):
     for name, settings in (LEARNING | ROUNDING).items():
-        for how in ("one", *STRATEGIES):
-            runs.add(f"{name}-{how}", how, settings, overflow=name == "fp16")
-    for name, (objective, settings) in OBJECTIVES.items():
-        (rows := runs.root / f"{objective}.json").write_text(json.dumps(ROWS[objective]))
-        settings = {"objective": objective, "data.path": str(rows), "data.eval_size": 3} | settings
-        for how in ("one", *STRATEGIES):
-            runs.add(f"{name}-{how}", how, settings)
-        runs.add(f"{name}-resumed", "one", settings, stop_at=2)
-        runs.add(f"{name}-resumed", "fsdp", settings)
+        if name not in ("lora", "qlora"):
+            _add_learning(runs, name, settings)
+    for name in OBJECTIVES:
+        _add_objective(runs, name)
     for family, settings in FAMILIES.items():
         base = {"model.name": save_published(runs.root / family, published_model(family))}
         for how in ("one", "fsdp"):
             runs.add(f"{family}-{how}", how, base | settings)
     seer = {"model.name": save_seeing(runs.root / "seer", "gemma3"), "data.path": _some_with_pictures(runs.root)}
     for name, settings in PICTURES.items():
-        for how in ("one", *STRATEGIES):
-            runs.add(f"{name}-{how}", how, seer | {"data.columns.images": "image", "data.image_size": 64} | settings)
+        _add_learning(runs, name, seer | {"data.columns.images": "image", "data.image_size": 64} | settings)
+    for resume in [*RESUMES[1:], ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
+        _add_resume(runs, *resume)
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
-    for name, first, then in [*RESUMES, ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
-        runs.add(f"{name}-{first}-{then}", first, (LEARNING | ROUNDING)[name], stop_at=2)
-        runs.add(f"{name}-{first}-{then}", then, (LEARNING | ROUNDING)[name], later=then == "one")
-    runs.add("dropout", "ddp", {"lora.dropout": 0.5})
-    runs.add("tight", "ddp", {"fit.micro_tokens": 4096}, room=90)
-    runs.add("too-long", "ddp", {}, room=10)
     runs.add("widened", "fsdp", {"model.precision": "fp16"}, fault="nan")
-    runs.add("int8", "fsdp", {"model.quant": "8bit"})
-    runs.add("other-data", "ddp", {}, last_rank={"data.limit": 17})
-    runs.add("missing", "ddp", {}, last_rank={"data.path": "nowhere.jsonl"})
-    runs.add("diverged", "fsdp", FULL | {"train.weight_decay": 1e40})
     runs.add("limit", "fsdp", {"train.steps": 10_000, "run.time_limit": "3s"}, slow=0.05)
-    runs.add("signal", "fsdp", {}, fault="terminate")
+
+
+def _run_on_two_ranks(runs):
+    """Runs the cases that were added since the last time, and gives what was printed."""
+    done = runs.start("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0").finish()
+    assert done.returncode == 0, done.stderr[-6000:]
+    for case in runs.afterwards:
+        run_case(**case)
+    runs.for_ranks.clear()
+    runs.afterwards.clear()
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny, sums):
+def _first_runs(tmp_path_factory, tiny, sums):
     runs = Runs(tmp_path_factory.mktemp("ranks"), tiny, sums)
-    _add_cases(runs)
-    launcher = runs.start("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
-    done = launcher.finish()
-    assert done.returncode == 0, done.stderr[-6000:]
-    runs.printed = done.stdout
-    for case in runs.afterwards:
-        run_case(**case)
+    _add_first_cases(runs)
+    runs.printed = _run_on_two_ranks(runs)
     return runs
+
+
+@pytest.fixture(scope="module")
+def _further_runs(_first_runs):
+    _add_further_cases(_first_runs)
+    _run_on_two_ranks(_first_runs)
+
+
+@pytest.fixture
+def runs(_first_runs, request):
+    """Only an extended test has the further cases."""
+    if request.node.get_closest_marker("extended"):
+        request.getfixturevalue("_further_runs")
+    return _first_runs
 
 
 @pytest.mark.parametrize("how", STRATEGIES)
 @pytest.mark.parametrize("name", LEARNING | PICTURES)
+@pytest.mark.extended_except("lora", "qlora")
 def test_two_ranks_learn_what_one_does(runs, name, how):
     runs.assert_same(f"{name}-{how}", f"{name}-one")
     (start,), (alone,) = runs.events(f"{name}-{how}", "start"), runs.events(f"{name}-one", "start")
@@ -137,24 +178,28 @@ def test_those_runs_were_uneven_and_moved_the_weights(runs, how):
 
 @pytest.mark.parametrize("how", STRATEGIES)
 @pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.extended
 def test_sixteen_bits_and_eight_bit_adam_differ_only_by_rounding(runs, name, how):
     runs.assert_same(f"{name}-{how}", f"{name}-one", tolerance=0.02)
     assert {weight.dtype for weight in runs.weights(f"{name}-{how}").values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("how", STRATEGIES)
+@pytest.mark.extended
 def test_an_overflow_on_one_rank_lowers_the_scale_on_both(runs, how):
     first, second = (runs.seen(f"fp16-{how}", rank)["scales"] for rank in (0, 1))
     assert first == second and first[1] < first[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extended
 def test_packed_experts_shared_keys_towers_and_mixers_can_be_sharded(runs, family):
     runs.assert_same(f"{family}-fsdp", f"{family}-one", tolerance=0.02)
     (start,), (alone,) = (runs.events(f"{family}-{how}", "start") for how in ("fsdp", "one"))
     assert (start["path"], start["parameters"]) == ("tuned", alone["parameters"])
 
 
+@pytest.mark.extended
 def test_a_forward_overflow_on_one_rank_moves_both_to_fp32(runs):
     starts = [(event["step"], event["precision"]) for event in runs.events("widened", "start")]
     assert starts == [(0, "fp16"), (2, "fp16"), (2, "fp32")]  # the second is scaled
@@ -162,6 +207,7 @@ def test_a_forward_overflow_on_one_rank_moves_both_to_fp32(runs):
 
 
 @pytest.mark.parametrize("name", ["lora", "qlora", "full", "qlora-bf16"])
+@pytest.mark.extended_except("lora", "qlora")
 def test_a_sharded_rank_holds_half_of_all_but_a_frozen_embedding_and_head(runs, name, tiny):
     alone, config = runs.seen(f"{name}-one", 0), AutoConfig.from_pretrained(tiny)
     frozen = 0 if name == "full" else (2 * config.vocab_size + 1) * config.hidden_size * (2 if "bf16" in name else 4)
@@ -172,26 +218,31 @@ def test_a_sharded_rank_holds_half_of_all_but_a_frozen_embedding_and_head(runs, 
 
 @pytest.mark.parametrize("how", [*STRATEGIES, "resumed"])
 @pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.extended
 def test_so_they_do_with_every_objective(runs, name, how):
     runs.assert_same(f"{name}-{how}", f"{name}-one")
 
 
+@pytest.mark.extended
 def test_cpu_offload(runs):
     runs.assert_same("offload", "full-one")
 
 
 @pytest.mark.parametrize("name, first, then", RESUMES)
+@pytest.mark.extended_except_first
 def test_a_resume_on_other_devices_matches_an_unbroken_run(runs, name, first, then):
     assert [start["step"] for start in runs.events(f"{name}-{first}-{then}", "start")] == [0, 2]
     runs.assert_same(f"{name}-{first}-{then}", f"{name}-one")
 
 
 @pytest.mark.parametrize("name", ["8bit-adam-one-fsdp", "8bit-adam-fsdp-one"])
+@pytest.mark.extended
 def test_eight_bit_adam_is_replaced_with_a_notice_and_its_state_converted(runs, name):
     runs.assert_same(name, "8bit-adam-one", tolerance=2e-3)
     assert sum("adamw takes its place" in text for text in runs.notices(name)) == 1
 
 
+@pytest.mark.extended
 def test_stock_libraries_load_what_shards_saved(runs, tiny):
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), runs.root / "lora-fsdp/adapter")
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
@@ -231,6 +282,7 @@ def test_the_leader_refuses_and_the_other_exits_with_2(runs, name, message):
 
 
 @pytest.mark.parametrize("name, reason", [("limit", "the time limit is near"), ("signal", "asked to terminate")])
+@pytest.mark.extended_except("signal")
 def test_both_ranks_pause_at_the_same_step(runs, name, reason):
     status = RunFolder(runs.root / name).status()
     assert (status.state, status.reason) == ("paused", reason)

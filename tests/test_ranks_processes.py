@@ -89,6 +89,7 @@ def test_a_killed_leader_is_reported_by_the_caller(runs, misbehave):
     assert_failed_with_a_good_checkpoint(runs.root / "killed", "was killed")
 
 
+@pytest.mark.extended
 def test_the_ranks_of_a_killed_command_save_and_leave(runs, tmp_path):
     settings = runs.case("orphans", "ddp", {"fit.devices": 2, "train.steps": 100_000})["settings"]
     Path("run.yaml").write_text(json.dumps(settings))
@@ -107,6 +108,7 @@ def test_the_ranks_of_a_killed_command_save_and_leave(runs, tmp_path):
     assert folder.status().state == "paused" and folder.status().checkpoint == folder.status().step
 
 
+@pytest.mark.extended
 def test_two_agents_act_as_two_machines(runs):
     runs.for_ranks.clear()
     runs.add("machines", "fsdp", {}, last_rank={"data.cache_dir": str(runs.root / "its-own-cache")})
@@ -130,39 +132,35 @@ FAULTS = {  # of rank 1, at step 3: the exit codes, and what rank 0 shows
 }
 
 
-@pytest.fixture(scope="module")
-def faulty(runs):
-    """With no launcher to end the survivor, as when the other rank is on another machine."""
+def run_alone(runs, name, how, settings, **faults):
+    """With no launcher to end the survivor, as when the other rank is on another machine. Gives how they ended."""
     runs.for_ranks.clear()
-    for fault in FAULTS:
-        timeout = "8s" if fault in ("stall", "freeze") else "30m"
-        runs.add(
-            fault, "ddp" if fault == "input" else "fsdp", {"run.save_every": 2, "fit.timeout": timeout}, fault=fault
-        )
-    runs.add("deaf", "ddp", {"fit.timeout": "8s"}, deaf=True)
+    runs.add(name, how, settings, **faults)
     done = runs.start().finish()
     assert done.returncode == 0, done.stderr
-    return runs
+    errors = [(runs.root / f"{name}.rank{rank}.err").read_text() for rank in (0, 1)]
+    return json.loads((runs.root / f"{name}.ended.json").read_text()), *errors
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_when_one_rank_fails_all_stop_and_its_error_is_the_one_shown(faulty, fault):
-    (codes, message), ended = FAULTS[fault], json.loads((faulty.root / f"{fault}.ended.json").read_text())
-    first, second = ((faulty.root / f"{fault}.rank{rank}.err").read_text() for rank in (0, 1))
+@pytest.mark.extended_except("bug", "kill")
+def test_when_one_rank_fails_all_stop_and_its_error_is_the_one_shown(runs, fault):
+    codes, message = FAULTS[fault]
+    settings = {"run.save_every": 2, "fit.timeout": "8s" if fault in ("stall", "freeze") else "30m"}
+    ended, first, second = run_alone(runs, fault, "ddp" if fault == "input" else "fsdp", settings, fault=fault)
     assert ended["codes"] == codes, first + second
-    assert ended["time"] - faulty.events(fault, "checkpoint")[-1]["time"] < 60
+    assert ended["time"] - runs.events(fault, "checkpoint")[-1]["time"] < 60
     assert message in first.splitlines()[-1] and "Connection" not in first and not second
     if fault == "input":
         assert first == f"Error: {message}\n"
-    assert_failed_with_a_good_checkpoint(faulty.root / fault, message)
+    assert_failed_with_a_good_checkpoint(runs.root / fault, message)
+
+    run_case(**runs.case(fault, "one", {}))
+    runs.assert_same(fault, "one")
 
 
-def test_devices_that_cannot_talk_are_refused_and_do_not_hang(faulty):
-    first, second = ((faulty.root / f"deaf.rank{rank}.err").read_text() for rank in (0, 1))
-    assert json.loads((faulty.root / "deaf.ended.json").read_text())["codes"] == [2, 2], first + second
+@pytest.mark.extended
+def test_devices_that_cannot_talk_are_refused_and_do_not_hang(runs):
+    ended, first, second = run_alone(runs, "deaf", "ddp", {"fit.timeout": "8s"}, deaf=True)
+    assert ended["codes"] == [2, 2], first + second
     assert first.startswith("Error: The 2 devices can't talk to each other") and not second
-
-
-def test_the_run_carries_on_after_a_rank_was_killed(faulty):
-    run_case(**faulty.case("kill", "one", {}))
-    faulty.assert_same("kill", "one")

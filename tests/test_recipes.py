@@ -67,6 +67,7 @@ def test_init_lists_writes_and_overwrites_nothing(command):
     assert "Did you mean wersa-pretrain?" in command("init", "wersa-pre", code=2)
 
 
+@pytest.mark.extended
 def test_qwq_over_two_ranks_with_yarn_a_tracker_a_resume_and_the_merge(command, monkeypatch, forked_children):
     monkeypatch.setenv("WANDB_MODE", "offline")
     base = save_tiny("qwen", "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
@@ -272,11 +273,13 @@ def test_another_architecture_from_scratch_on_raw_text_loses_none(tiny):
         ("phi4-ordered-chat", "phi-4", "l4", 55_705_600),
     ],
 )
+@pytest.mark.extended_except_first
 def test_plan_accepts_a_recipe_at_full_size(shared, name, shape, gpu, trainable):
     plan = ftnb.plan(recipe_file(name), model=str(shared / "shapes" / shape), gpu=gpu)
     assert plan.fits and plan.trainable_parameters == trainable
 
 
+@pytest.mark.extended
 def test_plan_accepts_wersa_at_full_size(tiny):
     plan = ftnb.plan(
         recipe_file("wersa-pretrain"), model={"tokenizer": tiny, "overrides": {"vocab_size": 50257}}, gpu="l4"

@@ -353,6 +353,7 @@ def kill_at_every_change(scenario):
 
 
 @pytest.mark.parametrize("scenario", ["fresh", "extended", "brought in"])
+@pytest.mark.extended_except_first
 def test_a_kill_at_any_change_to_the_disk_loses_no_checkpoint(scenario):
     done = subprocess.run([sys.executable, __file__, scenario], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

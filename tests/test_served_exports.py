@@ -112,6 +112,7 @@ def test_gemma_4_gets_its_trained_prompt_in_ollama(name, data, sums):
         ({"system": "10\u00a0kg"}, "U.00A0"),
     ],
 )
+@pytest.mark.extended_except_first
 def test_a_prompt_that_ollama_would_change_is_refused_without_ollama(data, why, sums, monkeypatch):
     run = trained(save_gemma4(template("gemma4")), sums, **data)
     monkeypatch.setenv("PATH", "")

@@ -196,6 +196,7 @@ def test_json_comes_without_the_fence_and_in_the_order_that_a_run_learned(tiny):
 
 
 @pytest.mark.parametrize(("systems", "used"), [(["Sort it."], "Sort it."), (["Sort it.", "Say it."], None)])
+@pytest.mark.extended_except_first
 def test_the_system_message_of_all_its_chats_is_used_where_none_is_sent(tiny, systems, used):
     rows = []
     for number in range(12):

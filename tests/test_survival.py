@@ -66,6 +66,7 @@ def notices(run):
     return " ".join(event["text"] for event in run.metrics("notice"))
 
 
+@pytest.mark.extended
 def test_sigkill_at_random_moments_and_inside_saves():
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
     done = python(script, "--kills", 8)
@@ -76,6 +77,7 @@ def test_sigkill_at_random_moments_and_inside_saves():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.extended_except_first
 def test_a_signal_pauses_in_the_second_epoch(train, number):
     noisy = {"lora.dropout": 0.2}
     paused = train(**noisy, **at(7, lambda: os.kill(os.getpid(), number)))
@@ -114,6 +116,7 @@ def test_a_damaged_checkpoint_and_a_torn_log(train, unbroken, capsys):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.extended_except_first
 def test_resuming_elsewhere_with_another_fit_unpickles_nothing(train, method, monkeypatch):
     source = train("earlier", method=method, **stop_at(5, "earlier")).path
     for module, name in [(torch, "load"), (pickle, "load"), (pickle, "loads")]:
@@ -187,6 +190,7 @@ def failing_when(monkeypatch, condition, where="forward", error=None):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.extended_except_first
 def test_running_out_of_memory_leaves_the_losses_as_they_were(train, monkeypatch, where):
     roomy, steps = {"fit.micro_tokens": 4096, "fit.recompute": 0}, []
     unbroken = train("unbroken", **roomy)
@@ -223,6 +227,7 @@ def loud():
     return "loud"
 
 
+@pytest.mark.extended
 def test_a_run_that_overflows_is_planned_again(train, loud, monkeypatch):
     rows = [{"prompt": f"{n}", "response": "la" * 200} for n in range(8)]
     settings = {"model": loud, "data": rows, "data.eval_size": 0, "train.batch_size": 8, "train.steps": 1}

@@ -256,6 +256,7 @@ def test_messages_are_balanced_and_labelled_again(big, tiny, capsys):
 
 @pytest.mark.parametrize("name", ["made.jsonl", "made.csv", "made.xlsx", "made.parquet"])
 @pytest.mark.parametrize("has_labels", [True, False])
+@pytest.mark.extended_except_first
 def test_the_examples_that_are_held_out_are_never_shown_to_the_teacher(big, tiny, name, has_labels):
     examples = messages(18)
     examples["answer"] = ["late", "lost"] * 9 if has_labels else examples["text"].str[::-1]

@@ -96,7 +96,7 @@ def trained(tmp_path_factory):
 
 @pytest.mark.parametrize("reasons", [False, True])
 @pytest.mark.parametrize("template", SPECIAL_TOKENS)
-@pytest.mark.extended_except(*THOUGHTS)
+@pytest.mark.extended_except("qwen3_5_think")
 def test_labels_are_learned_scored_and_predicted_bare(trained, template, reasons):
     run = trained(template, reasons)
     assert "No better than word counts: accuracy is 100% on 16 held-out rows" in (run.path / "report.html").read_text()
@@ -145,6 +145,7 @@ def test_reasoning_is_not_trained_behind_a_prompt_that_switches_it_off(answer):
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_nothink", "gemma4_v10"])
+@pytest.mark.extended_except_first
 def test_a_labels_share_is_that_after_the_reasoning_in_stock_transformers(trained, template):
     run = trained(template, True)
     model = AutoModelForCausalLM.from_pretrained(run.result, dtype=torch.float32)
@@ -164,6 +165,7 @@ def test_a_labels_share_is_that_after_the_reasoning_in_stock_transformers(traine
 
 
 @pytest.mark.parametrize("template", THOUGHTS)
+@pytest.mark.extended_except("qwen3_5_think")
 def test_chat_and_the_panel_keep_reasoning_apart(trained, template, monkeypatch, capsys):
     run = trained(template, True)
     capsys.readouterr()
@@ -185,6 +187,7 @@ def test_reasoning_that_is_cut_off_is_never_taken_for_the_answer(trained, capsys
 
 
 @pytest.mark.parametrize(("template", "reasons"), [("gptoss", False), ("qwen3_5_think", True)])
+@pytest.mark.extended_except("qwen3_5_think")
 def test_a_run_that_stored_its_answers_with_their_marks_is_read_bare(trained, template, reasons):
     folder = RunFolder(shutil.copytree(trained(template, reasons).path, "run"))
     kept = folder.path / "ftnb-data"

@@ -454,6 +454,7 @@ def test_one_that_waits_for_a_tool_holds_up_no_other(caller, monkeypatch):
 
 
 @pytest.mark.parametrize("saving", [{}, {"save_every": "5m"}], ids=str)
+@pytest.mark.extended_except_first
 def test_a_resume_after_a_crash_plays_only_the_interrupted_step_again(agent_config, played, saving):
     def crashing(completion_ids):
         if crashes and len(played) == 3:

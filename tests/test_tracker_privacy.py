@@ -35,14 +35,13 @@ def uploads():
 @pytest.mark.parametrize(
     ("command", "curves"),
     [
-        pytest.param(
-            ["-m", "ftnb", "train", "run.report_time=0"], ["train/loss", "eval/loss"], marks=pytest.mark.extended
-        ),
         (["-m", "ftnb", "train", "run.report_time=0", *GRPO], ["train/reward_2", "eval/reward_2"]),
+        (["-m", "ftnb", "train", "run.report_time=0"], ["train/loss", "eval/loss"]),
         (["secret_script.py", *GRPO], ["train/reward_2", "eval/reward_2"]),
     ],
-    ids=["sft", "grpo", "trl_trainer"],
+    ids=["grpo", "sft", "trl_trainer"],
 )
+@pytest.mark.extended_except_first
 def test_wandb_gets_no_text_or_path_of_the_users(command, curves, tmp_path):
     save_tiny("secret-model")
     rows = [{"secret_question": f"A secret {n}?", "secret_answer": f"A secret {n}"} for n in range(3)]

@@ -60,6 +60,7 @@ def test_the_command_line_fills_the_run_folder(cli, tiny, sums):
     ],
     ids=lambda changes: " ".join(map(str, changes.values())),
 )
+@pytest.mark.extended_except_first
 def test_it_learns_and_goes_on_after_each_evaluation(tiny, sums, changes):
     run = ftnb.train(model=tiny, data=sums, **SHORT, **changes)
     held_out = [event["loss"] for event in run.metrics("eval")]
@@ -110,6 +111,7 @@ def test_stock_peft_gets_the_logged_loss_from_the_adapter(tiny, sums):
 
 @pytest.mark.parametrize(("kind", "path"), [("gpt2", "tuned"), ("mamba", "plain"), ("mixtral", "tuned")])
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.extended_except_first
 def test_other_architectures_train_resume_and_answer(sums, kind, path, method):
     settings = {"model": save_tiny("model", kind), "data": sums, "method": method, "data.eval_size": 4}
     ftnb.train(**settings, train={"steps": 1, "lr": 2e-3})
@@ -230,6 +232,7 @@ def assert_refused(done, message):
 @pytest.mark.parametrize(
     ("name", "message"), [("name", "Hugging Face doesn't offer it"), ("gated", "is gated. Accept its terms")]
 )
+@pytest.mark.extended_except_first
 def test_so_it_is_with_a_model_that_the_hub_withholds(cli, sums, hub, name, message):
     assert_refused(cli("train", f"model=owner/{name}", f"data={sums}", HF_ENDPOINT=hub, HF_HOME="empty"), message)
 

@@ -168,6 +168,7 @@ def test_one_text_for_every_prompt_is_not_better():
 
 
 @pytest.mark.parametrize(("report_time", "compared"), [("60s", range(8, 32)), ("auto", [32])])
+@pytest.mark.extended_except_first
 def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, monkeypatch, report_time, compared):
     clock = SimpleNamespace(now=0.0)
     generate = Generator.generate
@@ -206,6 +207,7 @@ def test_runs_are_ranked_by_score_and_none_is_left_out(classifier):
 
 
 @pytest.mark.parametrize("report_time", ["5m", 0])
+@pytest.mark.extended_except_first
 def test_a_ruined_run_looks_the_same_everywhere_and_its_rate_is_named(tiny, tickets, monkeypatch, report_time):
     pages = []
 
