@@ -391,6 +391,7 @@ def test_a_backup_that_cant_be_read_stops_only_a_run_with_nothing_on_this_disk(s
         raise ConnectionError("no route")
 
     monkeypatch.setattr(LocalFileSystem, "ls", unreachable)
+    monkeypatch.setattr("ftnb._errors.time", SimpleNamespace(sleep=lambda seconds: None))
     assert ftnb.train(settings).status == "finished" and "Carrying on from this disk" in capsys.readouterr().out
     lose_the_disk()
     with pytest.raises(InputError, match="Can't read the backup in backup: ConnectionError: no route"):

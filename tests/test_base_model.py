@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,8 @@ def test_before_is_the_starting_adapter_as_it_was_then(tiny):
 
 
 def uses(run):
-    return [lambda: run.chat("Hi"), lambda: run.generate(["Hi"]), run.evaluate, lambda: run.evaluate(ROWS), run.export]
+    asking = [(run.chat, "Hi"), (run.generate, ["Hi"]), (run.evaluate, None), (run.evaluate, ROWS)]
+    return [*(partial(ask, about, max_new_tokens=2) for ask, about in asking), run.export]
 
 
 def test_one_changed_number_in_a_local_model_is_noticed_by_every_load():
@@ -218,6 +220,7 @@ def test_a_hub_tokenizer_stays_at_the_commit_that_the_run_began_with(publish, ti
 
 
 @pytest.mark.parametrize("base", ["run/model", "run/best", "run/checkpoints/step-1", "run/merged", "run", "link"])
+@pytest.mark.extended_except_first
 def test_a_run_never_replaces_its_own_base(tiny, base):
     first = {"model": {"name": tiny, "precision": "fp32"}, "method": "full", "data": DATA, "train": {"steps": 1}}
     run = ftnb.train(**first, run={"output": "run", "report_time": 0, "result_at_top": True})

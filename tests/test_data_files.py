@@ -243,6 +243,7 @@ def test_limits_of_size_and_nesting(tmp_path):
 
 @pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "json", "parquet", "feather"])
 @pytest.mark.parametrize("piece", ["x" * 1024, 'a "line",\n' + "x" * 1014], ids=["one line", "many lines"])
+@pytest.mark.extended_except_first
 def test_a_cell_over_the_limit_is_one_bad_row(kind, piece):
     table = pd.DataFrame({"q": ["Before?", "Huge?", "After?"], "a": ["one", piece * (2**14 + 1), "three"]})
     options = {"tsv": {"sep": "\t"}, "jsonl": {"orient": "records", "lines": True}, "json": {"orient": "records"}}

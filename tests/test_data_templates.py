@@ -67,7 +67,8 @@ def trained(formatter, chat, tools=None, **options):
     return [formatter.tokenizer.decode(ids) for _, ids in spans(formatter, chat, tools, **options)]
 
 
-@pytest.mark.parametrize("name", NAMES)
+# With this scope, one template's tests run together, while it is still compiled.
+@pytest.mark.parametrize("name", NAMES, scope="module")
 def test_each_answer_is_trained_after_its_real_prompt_and_ends_in_a_stop(name):
     formatter = formatter_for(name)
     chat = [
@@ -85,7 +86,7 @@ def test_each_answer_is_trained_after_its_real_prompt_and_ends_in_a_stop(name):
         assert ids[-1] == formatter.stop_ids[0] and ids.count(ids[-1]) == 1
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES, scope="module")
 def test_reasoning_and_tools_are_trained_whole_or_refused(name):
     formatter, source = formatter_for(name), (FOLDER / f"{name}.jinja").read_text("utf-8")
     thinking = [
@@ -119,7 +120,7 @@ def test_reasoning_and_tools_are_trained_whole_or_refused(name):
             assert ids[-1] in formatter.stop_ids
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES, scope="module")
 def test_the_text_is_what_stock_transformers_writes(name):
     template = formatter_for(name)._template
     given = {"chat_template": template.source, **template.variables}

@@ -74,6 +74,7 @@ def test_any_rate_that_is_asked_for_is_another_run(train):
 
 
 @pytest.mark.parametrize(("longer", "steps"), [({"steps": 11}, 11), ({"epochs": 4}, 12)])
+@pytest.mark.extended_except_first
 def test_either_setting_extends_a_run_whose_length_was_chosen(train, longer, steps):
     first = train()
     for _ in range(2):

@@ -112,6 +112,7 @@ def test_being_offline_is_a_fault_only_for_a_model_to_download(cli, tiny, monkey
     assert (done.returncode, fault["fix"]) == (2, "Run: unset HF_HUB_OFFLINE")
 
 
+@pytest.mark.extended
 def test_verify_compares_two_ranks_with_one(tmp_path, forked_children):
     # The notebook on verifying runs every check that needs no second process.
     check = dict(_selftest._checks(Hardware(), tmp_path, ranks=True))["Two ranks, fsdp"]

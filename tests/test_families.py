@@ -156,7 +156,7 @@ def test_it_trains_in_4_bits_and_fp16_and_resumes(base, sums, device):
 
 
 @pytest.mark.parametrize(("quant", "precision", "recompute"), [("none", "fp32", 0), ("4bit", "fp16", 4)])
-@pytest.mark.extended_except("llama", "qwen3_moe")
+@pytest.mark.extended_except_first
 def test_it_is_planned_within_a_twentieth(base, quant, precision, recompute, device):
     setup, memory = Setup(spec(base, quant=quant, precision=precision)), MemorySettings(300, recompute)
     planned = Estimator().memory(setup, detect(), WorstCaseBatch((300, 300), 300, 300), memory).peak
@@ -297,7 +297,7 @@ def test_a_quantised_base_is_read_as_stock_reads_it(stored, device):
 
 @pytest.mark.parametrize(("method", "quant"), [("lora", "none"), ("lora", "4bit"), ("full", "none")])
 @pytest.mark.parametrize("stored", STORED)
-@pytest.mark.extended_except("mxfp4")
+@pytest.mark.extended_except_first
 def test_a_quantised_base_trains_and_exports(stored, method, quant, sums, device):
     run = train(STORED[stored](), sums, "run", {"quant": quant}, method=method)
     merged = run.export(dtype="f32")

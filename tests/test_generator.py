@@ -75,6 +75,7 @@ def loaded(family, device, **model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.extended_except("llama", "gemma3", "qwen3_moe", "qwen3_5", "lfm2", "gpt_oss")
 def test_greedy_tokens_are_those_of_stock(family, device):
     model = loaded(family, device)
     stops = list(range(264, 272)) if family in ("gemma3n", "gemma4") else []  # they take those for pictures and sounds

@@ -33,6 +33,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("lost", ["generation_config.json", "tokenizer.json", "adapter_config.json"])
+@pytest.mark.extended_except_first
 def test_a_result_that_has_lost_a_file_is_never_trained_over(tiny, lost):
     run = train(tiny)
     shutil.rmtree("run/checkpoints")
@@ -197,6 +198,7 @@ def test_without_drive_only_a_short_run_or_a_chosen_folder_trains(tiny, colab, t
 
 
 @pytest.mark.parametrize("late", ["ftnb-data", "best"])
+@pytest.mark.extended_except_first
 def test_a_seal_that_comes_late_does_not_stop_a_resume(tiny, late):
     train(tiny, pause_at=2, eval_every=1)
     Path("run", late, "ftnb-seal.json").unlink()
@@ -204,6 +206,7 @@ def test_a_seal_that_comes_late_does_not_stop_a_resume(tiny, late):
 
 
 @pytest.mark.parametrize("output", [None, "run"])
+@pytest.mark.extended_except_first
 def test_a_runs_own_config_file_carries_it_on_even_after_a_move(tiny, output):
     folder = train(tiny, pause_at=2, output=output).path
     folder = folder.rename(folder.with_name("moved")) if output else folder

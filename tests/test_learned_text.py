@@ -37,6 +37,7 @@ def roomy(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("roomy"), max_position_embeddings=2**15)
 
 
+@pytest.mark.extended
 def test_a_long_answer_is_learned_to_its_end(roomy):
     rows = [*pairs(3), {"prompt": "Go on.", "response": "on " * 1000}]
     run = ftnb.train(model=roomy, data=rows, run=QUICK)
@@ -290,6 +291,7 @@ def test_so_are_the_markers_of_a_template_that_the_user_added():
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.extended_except_first
 def test_added_tokens_go_with_an_adapter_on_the_embeddings(tied):
     rows = [{"prompt": f"{n}", "response": "<red>"} for n in range(8)]
     lora = {"targets": ["q_proj", "embed_tokens", "lm_head"]}

@@ -94,6 +94,7 @@ def stock_step(stock, inputs, examples):
 
 
 @pytest.mark.parametrize("train_vision", [False, True])
+@pytest.mark.extended_except(True)
 def test_loss_and_gradients_on_every_path(folder, device, train_vision):
     ours, examples, stock, inputs = both(folder, device, train_vision=train_vision)
     expected = stock_step(stock, inputs, examples)

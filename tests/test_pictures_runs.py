@@ -44,6 +44,7 @@ def weights(run):
     return load_file(*run.result.glob("*model.safetensors"))
 
 
+@pytest.mark.extended
 def test_it_learns_and_every_way_of_asking_takes_pictures(painter):
     found = painter.evaluate()
     assert found["after"]["exact_match"] == 1 > found["before"]["exact_match"]
@@ -64,6 +65,7 @@ def test_it_learns_and_every_way_of_asking_takes_pictures(painter):
     assert (said.returncode, said.stdout.strip()) == (0, "blue"), said.stderr
 
 
+@pytest.mark.extended
 def test_the_compare_panel_takes_an_upload(painter):
     _, asking, shown = painter.compare().children
     upload, _, ask = asking.children  # every row had the same prompt, so none is asked for
@@ -137,7 +139,7 @@ def test_each_objective_depends_on_the_pictures(seer, objective):
     ("family", "method", "train_vision"),
     [*((one, "lora", True) for one in SEEING), ("idefics3", "full", True), ("qwen3_vl", "full", False)],
 )
-@pytest.mark.extended_except("idefics3")
+@pytest.mark.extended_except_first
 def test_the_merged_model_is_checked_with_pictures_in_stock_transformers(family, method, train_vision, capsys):
     model = {"name": save_seeing("base", family), "train_vision": train_vision, "precision": "fp32"}
     run = ftnb.train(
@@ -167,6 +169,7 @@ def test_a_run_on_messages_predicts_from_a_column_of_pictures(seer):
     assert found.confidence.nunique() == 3
 
 
+@pytest.mark.extended
 def test_a_run_that_trained_its_tower_goes_on_with_text(painter):
     further = ftnb.train(model=painter.path, data=[{"q": f"{n}?", "a": "Yes"} for n in range(8)], **QUICK)
     assert further.chat("What is this?", images=painted("red", 300))
@@ -174,7 +177,7 @@ def test_a_run_that_trained_its_tower_goes_on_with_text(painter):
 
 @pytest.mark.parametrize("family", SEEING)
 @pytest.mark.parametrize("train_vision", [False, True])
-@pytest.mark.extended_except("idefics3")
+@pytest.mark.extended_except_first
 def test_four_bits_and_fp16_stay_near_fp32(family, train_vision):
     data = {"path": colour_rows(4), "image_size": 64}
     model = {"name": save_seeing("base", family), "train_vision": train_vision, "quant": "4bit"}
@@ -187,6 +190,7 @@ def test_four_bits_and_fp16_stay_near_fp32(family, train_vision):
     assert (half["loss"], half["grad_norm"]) == pytest.approx((full["loss"], full["grad_norm"]), rel=0.05)
 
 
+@pytest.mark.extended
 def test_the_plan_counts_the_tower_and_a_small_card_gets_smaller_pictures(seer):
     rows = [{"image": painted("red", 0, (512, 512)), "label": "red"}]
     text = ftnb.plan(model=seer, data=[{"prompt": "What is this?", "response": "red"}], gpu="t4")
@@ -209,6 +213,7 @@ def test_the_plan_counts_the_tower_and_a_small_card_gets_smaller_pictures(seer):
     assert small.fits and any("data.image_size is set to" in note for note in small.notes)
 
 
+@pytest.mark.extended
 def test_a_run_on_pictures_is_trained_further_with_its_own_replayed(painter):
     more = ftnb.train(model=painter.path, data=colour_rows(3, first=300), **QUICK)
     assert (more.config.data.image_size, more.metrics("start")[0]["examples"]) == (128, 33)

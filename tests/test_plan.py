@@ -73,7 +73,7 @@ def assert_planned_as_run(name, rows, method="lora", quant="none", precision="bf
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize(("method", "quant"), [("lora", "none"), ("lora", "4bit"), ("full", "none")])
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_neox"])
-@pytest.mark.extended_except("llama")
+@pytest.mark.extended_except_first
 def test_planned_memory_is_within_a_tenth_of_real(family, name, method, quant, rows):
     assert_planned_as_run(family[name], rows, method, quant, precision="bf16" if rows == "short" else "fp32")
 
@@ -158,6 +158,7 @@ def test_each_machine_gets_the_least_lossy_then_the_fastest(eight_b, estimator, 
 
 
 @pytest.mark.parametrize(("gpu", "tokens"), [("t4", 64), ("t4", 512), ("a100", 64)])
+@pytest.mark.extended_except_first
 def test_only_memory_that_nothing_else_wants_keeps_weights_unpacked(eight_b, estimator, gpu, tokens, monkeypatch):
     request = request_of(ftnb.Config(model={"name": eight_b, "quant": "4bit"}))
     arguments = request, estimator, named_machine(gpu), WorstCaseBatch((tokens,) * 8, tokens, tokens)
@@ -190,6 +191,7 @@ def test_real_shapes(shared, model, gpu, fits, quant, trained):
     assert bool(plan.advice) != fits
 
 
+@pytest.mark.extended
 def test_the_advised_length_is_the_longest_that_fits_and_takes_few_traces(eight_b, estimator, monkeypatch):
     traces, record = [], _trace._record
     monkeypatch.setattr(_trace, "_record", lambda *arguments: traces.append(1) or record(*arguments))
@@ -214,6 +216,7 @@ def test_where_the_host_is_the_limit_the_advice_names_a_larger_one(eight_b, esti
 
 
 @pytest.mark.parametrize(("quant", "bytes_a_weight"), [("4bit", 0.54), ("8bit", 2)])
+@pytest.mark.extended_except_first
 def test_a_mixtures_experts_are_counted_as_they_are_held(tmp_path, quant, bytes_a_weight):
     Qwen3MoeConfig(num_hidden_layers=3, vocab_size=1024).save_pretrained(tmp_path / "mixture")
     machine = named_machine("a100")
@@ -239,6 +242,7 @@ def test_todays_models_fit_free_cards(shared, model, gpu, tokens):
     assert ftnb.plan(model=shared / "shapes" / model, gpu=gpu, data={"max_length": tokens}).fits
 
 
+@pytest.mark.extended
 def test_a_long_row_is_offloaded_and_its_platform_named(eight_b):
     plan = ftnb.plan(model=eight_b, gpu="t4", data={"max_length": 57344})
     assert plan.fits and plan.fit["offload_activations"] and plan.fit["tile_tokens"]
@@ -271,6 +275,7 @@ def test_a_host_too_small_to_save_a_sharded_model_is_warned_of(eight_b):
     assert "host RAM" in chosen(eight_b, machine, method="full", fit={"strategy": "fsdp"})[-1]
 
 
+@pytest.mark.extended
 def test_wersa_from_scratch_is_planned_as_run(tiny):
     sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 128}
     config = ftnb.Config(
@@ -335,7 +340,7 @@ def test_both_dials_set_by_hand_overrule_the_plan(eight_b):
 
 
 @pytest.mark.parametrize(("objective", "sequences", "length"), [("dpo", 2, 512), ("kto", 1, 512), ("grpo", 8, 768)])
-@pytest.mark.extended_except_first
+@pytest.mark.extended
 def test_each_objective_is_planned_with_its_own_sequences(eight_b, objective, sequences, length):
     settings = {"model": eight_b, "gpu": "t4", "data.max_length": 512, "train.steps": 10}
     plan = ftnb.plan(objective=objective, **settings)

@@ -91,6 +91,7 @@ def _family(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe"])
+@pytest.mark.extended_except_first
 def test_format_1_resumes_with_a_text_models_names_and_with_experts_unpacked_at_full_rank(name):
     call, unbroken = _family(name)
     paused = ftnb.Run(name, model=call["model"]["name"])

@@ -40,6 +40,7 @@ def test_the_plan_counts_what_is_stored(settings):
     assert weight_bytes(meta_model(spec), spec) == pytest.approx(stored, rel=0.025)
 
 
+@pytest.mark.extended
 def test_modules_listed_under_their_stored_names_are_planned_and_loaded(sums):
     source = save_published("whole", published_model("gemma3", hidden_size=256, intermediate_size=512))
     others = ["lm_head", "model.vision_tower", "model.multi_modal_projector"]

@@ -52,6 +52,7 @@ def assert_failed_with_a_good_checkpoint(folder, reason):
     assert verified(folder / "checkpoints/step-2")
 
 
+@pytest.mark.extended
 def test_a_cell_restarts_shards_that_ran_out_of_memory_and_an_interrupt_pauses_them(runs, sums, misbehave, capsys):
     misbehave(room=90, slow=0.5)
     changes = {"fit.devices": 2, "fit.micro_tokens": 4096, "run.save_every": 2, "run.start_over": True}

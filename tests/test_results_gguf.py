@@ -269,6 +269,7 @@ def test_a_tied_head_is_left_out_and_added_tokens_are_in(sums):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
     ],
 )
+@pytest.mark.extended_except_first
 def test_other_models_are_refused_and_the_plan_says_so_first(kind, settings, why, sums):
     plan = ftnb.plan(model=save_tiny("base", kind, **settings))
     assert why in plan.export_refusals["gguf"] and f"NOT gguf or ollama: {plan.export_refusals['gguf']}" in repr(plan)

@@ -203,6 +203,7 @@ def test_chat_streams_and_remembers(run, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("method", ["lora", "scratch"])
+@pytest.mark.extended_except_first
 def test_plain_text_is_continued(method, tiny):
     rows = [{"text": f"Line {n} of a story that goes on and on."} for n in range(12)]
     data = {"path": rows, "eval_size": 2, "max_length": 48}

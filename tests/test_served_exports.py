@@ -226,6 +226,7 @@ def test_chats_that_a_modelfile_cannot_write_are_refused_without_ollama(turns, t
 
 
 @pytest.mark.parametrize("to", ["merged", "gguf", "ollama"])
+@pytest.mark.extended_except_first
 def test_an_export_follows_an_edit_of_the_result(to, tiny, sums, capsys):
     run = trained(tiny, sums, system="Be exact.")
     run.export(to, check=False)

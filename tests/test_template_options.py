@@ -63,6 +63,7 @@ def test_a_rows_options_override_the_setting(template, options, others, objectiv
 
 @pytest.mark.parametrize("in_rows", [False, True])
 @pytest.mark.parametrize(("template", "options", "others"), CASES)
+@pytest.mark.extended_except_first
 def test_the_trained_options_are_the_saved_templates_defaults(template, options, others, in_rows):
     model = model_with(template)
     if in_rows:

@@ -113,6 +113,7 @@ def test_labels_are_learned_scored_and_predicted_bare(trained, template, reasons
     assert run.chat("500 refund", keep_reasoning=True).endswith("refund.\n</think>\n\nbilling") == reasons
 
 
+@pytest.mark.extended
 def test_answers_with_another_models_marks_are_scored_and_predicted_bare(monkeypatch, capsys):
     with Path(write_tickets("rows.csv", 120, True)).open() as file:
         rows = [
@@ -145,7 +146,7 @@ def test_reasoning_is_not_trained_behind_a_prompt_that_switches_it_off(answer):
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_nothink", "gemma4_v10"])
-@pytest.mark.extended_except_first
+@pytest.mark.extended
 def test_a_labels_share_is_that_after_the_reasoning_in_stock_transformers(trained, template):
     run = trained(template, True)
     model = AutoModelForCausalLM.from_pretrained(run.result, dtype=torch.float32)
@@ -212,6 +213,7 @@ def test_a_run_that_stored_its_answers_with_their_marks_is_read_bare(trained, te
     assert run.evaluate()["verdict"].startswith("No better than word counts: accuracy is 100%")
 
 
+@pytest.mark.extended
 def test_a_run_that_is_asked_to_think_is_extended_and_exported_that_way(trained):
     first = trained("qwen3_5_nothink", True)
     shutil.copytree(first.path, "run")
@@ -225,6 +227,7 @@ def test_a_run_that_is_asked_to_think_is_extended_and_exported_that_way(trained)
         )
 
 
+@pytest.mark.extended
 def test_an_export_is_checked_on_the_answers_after_the_reasoning(trained, capsys):
     trained("gptoss", True).export(out="merged", dtype="f32")
     assert "exact match 16 of 16, where the trained model has 16" in capsys.readouterr().out

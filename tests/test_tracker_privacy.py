@@ -41,7 +41,7 @@ def uploads():
     ],
     ids=["grpo", "sft", "trl_trainer"],
 )
-@pytest.mark.extended_except_first
+@pytest.mark.extended
 def test_wandb_gets_no_text_or_path_of_the_users(command, curves, tmp_path):
     save_tiny("secret-model")
     rows = [{"secret_question": f"A secret {n}?", "secret_answer": f"A secret {n}"} for n in range(3)]

@@ -232,11 +232,12 @@ def assert_refused(done, message):
 @pytest.mark.parametrize(
     ("name", "message"), [("name", "Hugging Face doesn't offer it"), ("gated", "is gated. Accept its terms")]
 )
-@pytest.mark.extended_except_first
+@pytest.mark.extended
 def test_so_it_is_with_a_model_that_the_hub_withholds(cli, sums, hub, name, message):
     assert_refused(cli("train", f"model=owner/{name}", f"data={sums}", HF_ENDPOINT=hub, HF_HOME="empty"), message)
 
 
+@pytest.mark.extended
 def test_no_network(sums):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as closed:
         address = f"http://127.0.0.1:{closed.server_port}"

@@ -24,6 +24,7 @@ def stock_loss(tiny, adapter, run):
     return stock_step(model, [group.sequences[0] for group in own_held_out(RunFolder(run.path), 0).groups["sft"]])[0]
 
 
+@pytest.mark.extended
 def test_earlier_rows_are_replayed_so_that_they_are_not_forgotten(classifier, tickets, tiny, capsys):
     model = {"name": classifier.path, "precision": "fp32"}  # as stock's loss is
     settings = {"model": model, "data": {"path": tickets("xy", 20), "eval_size": 4}}
@@ -61,6 +62,7 @@ def test_a_corrected_row_is_not_replayed_with_its_old_answer(classifier, tickets
     "lora",
     [{"target_modules": ["q_proj", "down_proj"], "use_dora": True}, {"target_modules": r".*layers\.1.*(k|up)_proj"}],
 )
+@pytest.mark.extended_except_first
 def test_any_peft_adapter_is_trained_further(tiny, sums, lora, capsys):
     torch.manual_seed(0)
     config = LoraConfig(task_type="CAUSAL_LM", r=3, lora_alpha=7, **lora)

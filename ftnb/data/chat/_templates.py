@@ -28,7 +28,7 @@ from ..shapes._messages import PICTURE, Message, Tools
 # %% ../../../nbs/data/chat/00_templates.ipynb #200d6b54
 @lru_cache(64)
 def _compiled(source: str) -> Any:
-    stock = _compile_jinja_template(source).environment
+    stock = _compile_jinja_template("").environment
     environment = stock.overlay()
     verdicts: dict[tuple[type, str], bool] = {}
 
