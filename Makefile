@@ -12,7 +12,7 @@ ON_A_CARD = $$($(CUDA)/python -c 'import torch; print("" if torch.cuda.is_availa
 
 HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null)
 
-.PHONY: check test test-all test-extended notebooks compiled test-cuda gpu-check test-platforms test-install demo bench race counts tutorials docs lint export
+.PHONY: check test test-main test-all test-extended notebooks compiled test-cuda gpu-check test-platforms test-install demo bench race counts tutorials docs lint export
 
 CHANGED_NOTEBOOKS = $$(git ls-files --modified --others --exclude-standard 'nbs/*.ipynb' | xargs -r -n 1 basename | paste -sd '|')
 QUICK_TESTS := tests/test_config.py tests/test_run_folder.py tests/test_collators.py
@@ -21,19 +21,22 @@ check: lint
 	changed=$(CHANGED_NOTEBOOKS); test -z "$$changed" || $(BIN)/python scripts/run_notebooks.py --n-workers 2 --file-re "$$changed"
 	$(BIN)/pytest -n 2 --dist loadfile -q $(QUICK_TESTS)
 
-# Some tests wait for the processes that they start, so two cores get three workers.
-PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -q
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -q
 
-test: compiled
-	$(MAKE) --jobs 2 lint notebooks
-	$(PYTEST) -m "not extended"
+# Some tests wait for the processes that they start, and the notebooks fill that time.
+test: lint
+	$(MAKE) --jobs 2 notebooks test-main
+
+test-main: compiled
+	$(PYTEST) -n 2 -m "not extended"
 
 test-all: test
 	$(MAKE) test-extended
 
 # What `test` leaves out. These need the programs that .ci/run installs, and fail without them.
+# Many of them wait, so two cores get three workers.
 test-extended: compiled
-	$(PYTEST) -m extended
+	$(PYTEST) -n 3 -m extended
 
 # This is nbdev_test, with the libraries imported once for both workers.
 notebooks: $(READY)
