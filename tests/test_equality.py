@@ -111,7 +111,7 @@ def test_architectures(kind, method, device, tuned):
     "kernels", [KernelConfig(), KernelConfig(gpu=True), PLAIN], ids=["as on a CPU", "as on a GPU", "plain"]
 )
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@pytest.mark.extended_except_first
+@pytest.mark.extended_except("llama")
 def test_a_long_example_on_each_path(kind, kernels, device):
     model = adapted(tiny_model(kind, **TUNED[kind]).to(device))
     assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([530], 21)])

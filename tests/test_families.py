@@ -156,7 +156,7 @@ def test_it_trains_in_4_bits_and_fp16_and_resumes(base, sums, device):
 
 
 @pytest.mark.parametrize(("quant", "precision", "recompute"), [("none", "fp32", 0), ("4bit", "fp16", 4)])
-@pytest.mark.extended_except_first
+@pytest.mark.extended_except("llama")
 def test_it_is_planned_within_a_twentieth(base, quant, precision, recompute, device):
     setup, memory = Setup(spec(base, quant=quant, precision=precision)), MemorySettings(300, recompute)
     planned = Estimator().memory(setup, detect(), WorstCaseBatch((300, 300), 300, 300), memory).peak

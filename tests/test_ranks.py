@@ -118,6 +118,9 @@ def _add_further_cases(runs):
         _add_learning(runs, name, seer | {"data.columns.images": "image", "data.image_size": 64} | settings)
     for resume in [*RESUMES[1:], ("8bit-adam", "one", "fsdp"), ("8bit-adam", "fsdp", "one")]:
         _add_resume(runs, *resume)
+    in_bf16 = FULL | {"model.name": "wersa", "model.precision": "bf16", "data.path": str(runs.root / "grpo.json")}
+    for how in ("one", "fsdp"):
+        runs.add(f"wersa-grpo-{how}", how, in_bf16 | {"objective": "grpo", "preference": SAMPLING})
     runs.add("offload", "fsdp", FULL | {"fit.cpu_offload": True})
     runs.add("widened", "fsdp", {"model.precision": "fp16"}, fault="nan")
     runs.add("limit", "fsdp", {"train.steps": 10_000, "run.time_limit": "3s"}, slow=0.05)
@@ -221,6 +224,13 @@ def test_a_sharded_rank_holds_half_of_all_but_a_frozen_embedding_and_head(runs, 
 @pytest.mark.extended
 def test_so_they_do_with_every_objective(runs, name, how):
     runs.assert_same(f"{name}-{how}", f"{name}-one")
+
+
+@pytest.mark.extended
+def test_shards_in_bf16_sample_from_wersas_state_as_one_process_does(runs):
+    sharded, alone = (runs.events(f"wersa-grpo-{how}", "step") for how in ("fsdp", "one"))
+    assert len(sharded) == 6
+    assert sharded[0]["reward"] == pytest.approx(alone[0]["reward"], rel=0.1)
 
 
 @pytest.mark.extended

@@ -45,6 +45,11 @@ class WersaCache:
         for index, state in self.layers.items():
             self.layers[index] = LayerState(*(tensor[beam_idx.to(tensor.device)] for tensor in state))
 
+# %% ../../../nbs/models/wersa/04_model.ipynb #49af16e9
+class _Boxed:
+    def __init__(self, state: LayerState | None) -> None:
+        self.state = state
+
 # %% ../../../nbs/models/wersa/04_model.ipynb #f2dc2c4c
 class _Block(GradientCheckpointingLayer):
     def __init__(self, config: WersaConfig) -> None:
@@ -57,8 +62,8 @@ class _Block(GradientCheckpointingLayer):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Tensor, mask: Tensor | None, state: LayerState | None) -> tuple[Tensor, LayerState]:
-        attended, next_state = self.attention(self.attention_norm(hidden), mask, state)
+    def forward(self, hidden: Tensor, mask: Tensor | None, before: _Boxed) -> tuple[Tensor, LayerState]:
+        attended, next_state = self.attention(self.attention_norm(hidden), mask, before.state)
         hidden = hidden + self.dropout(attended)
         return hidden + self.dropout(self.down_proj(self.activation(self.up_proj(self.mlp_norm(hidden))))), next_state
 
@@ -133,7 +138,7 @@ class WersaModel(_Pretrained):
         for index, layer in enumerate(self.layers):
             if wanted:
                 inputs.append(hidden)
-            hidden, state = layer(hidden, mask, cache.state(index) if cache else None)
+            hidden, state = layer(hidden, mask, _Boxed(cache.state(index) if cache else None))
             if cache:
                 cache.update(index, state)
         if cache:
