@@ -41,14 +41,40 @@ SMALL = {
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+TOWER = {"num_hidden_layers": 1, "num_blocks": 1}
+KIMI = {"num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 4}
 # What the sizes above don't settle.
 SETTINGS = {
+    "bailing_hybrid": KIMI | {"num_expert_group": 1},
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"index_topk": 64, "index_n_heads": 2, "shared_experts_intermediate_size": 32},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 3},
+    "kimi_linear": KIMI,
+    "kolibri1_1": {"index_num_heads": 1, "index_topk": 64, "mlp_only_intermediate_size": 128},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "mllama_text_model": {"cross_attention_layers": [3]},
+    "plbart": {"decoder_attention_heads": 4},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 32,  # with few, scores tie, and the width of a batch decides
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 64,  # more than the probe's tokens, and fewer than the step's
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 200,
+    },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 512},
+    "whisper": {"decoder_attention_heads": 4},
+    "xlm": {"emb_dim": 64, "causal": True},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -63,6 +89,9 @@ def candidates(kind: str):
         tokens["is_decoder"] = True
     if present.get("max_position_embeddings", 512) in range(1, 512):
         tokens["max_position_embeddings"] = 512
+    for name in ("vision_config", "audio_config"):  # towers that a text model builds too
+        if name in present:
+            tokens[name] = {key: SIZES[key] for key in present[name].keys() & SIZES} | TOWER
     for layers in ({name: 6 for name in LAYERS if name in present}, {}):
         for kept in ((), ("head_dim",), ("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")):
             changes = {name: size for name, size in sizes.items() if name not in kept} | tokens | layers
@@ -71,14 +100,21 @@ def candidates(kind: str):
                     yield type(stock)(**changes | more | SETTINGS.get(stock.model_type, {}))
 
 
+def built(kind: str, config):
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    # Only the whole model's config is listed, though the class takes that of its text model.
+    return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])._from_config(config, dtype=torch.float32)
+
+
 def tiny(kind: str):
     for config in candidates(kind):
         with suppress(Exception):
             with torch.device("meta"):
-                if AutoModelForCausalLM.from_config(config).num_parameters() > 6e7:
+                if built(kind, config).num_parameters() > 1.2e8:
                     continue
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            model = built(kind, config).eval()
             if model(torch.arange(5, 25)[None], use_cache=False).logits.isfinite().all():
                 return add_adapters(model, LoraSettings(r=2))
     return None
@@ -101,9 +137,13 @@ def path_of(kind: str) -> str:
         return "Not built at this size"
     kernels = choose_kernels(model, torch.float32, KernelConfig(), np.arange(30, 70), notices.append)
     examples = random_examples([150, 90, 45], prefix=30)
-    found, expected = step(model, kernels, [examples]), step(model, PLAIN, [[example] for example in examples])
+    alone = [[example] for example in examples]
+    found = step(model, kernels, [examples] if kernels.pads else alone)
+    expected = step(model, PLAIN, alone)
     if not (found - expected).norm() <= 1e-3 * expected.norm():
         return "DIFFERS"
+    if not kernels.pads:
+        return "One example at a time"
     if not kernels.has("flat_rows"):
         print(f"{kind}:", *notices, file=sys.stderr)
         return "Padded batches" if kernels.has("chunked_head") else "The model's own forward pass"

@@ -23,6 +23,7 @@ from transformers import (
     GenerationMixin,
     PreTrainedModel,
 )
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import ftnb
 from ftnb import InputError
@@ -154,6 +155,20 @@ def test_how_a_step_is_split_never_changes_what_is_learned(config, updates, name
     ftnb.train(settings, fit={"micro_tokens": 1, "recompute": "all"})
     ftnb.train(settings, fit={"tuned": False}, run={"output": "plain"})
     assert_same_gradients(updates)
+
+
+def test_a_model_that_padding_changes_trains_one_example_at_a_time(config, updates, monkeypatch):
+    def with_the_rows_mean(layer, *arguments, **options):
+        hidden = forward(layer, *arguments, **options)
+        return hidden + hidden.mean(1, keepdim=True)
+
+    forward = LlamaDecoderLayer.forward
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", with_the_rows_mean)
+    settings = config("dpo", train={"steps": 4, "lr": 2e-4})
+    run = ftnb.train(settings)
+    ftnb.train(settings, fit={"tuned": False, "micro_tokens": 1}, run={"output": "alone"})
+    assert_same_gradients(updates)
+    assert any("one example at a time" in notice["text"] for notice in run.metrics("notice"))
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])

@@ -43,6 +43,7 @@ class KernelConfig:
 
     names: frozenset[str] = frozenset({"chunked_head", "lean_layers", "tiles", "flat_rows", "flat_mixers"})
     gpu: bool = False  # sizes that suit a GPU
+    pads: bool = True  # without flat rows, examples may share a padded batch
 
     def has(self, name: str) -> bool:
         return KERNELS[name].name in self.names  # a misspelt name is an error

@@ -174,7 +174,7 @@ class LogProbModel(nn.Module):
         "Whether the sequences of `bundle` can share one micro-batch."
         size = tree_size(bundle, memory.share_prefix) if self.is_flat else padded_size(bundle)
         alike = len({self._regime(len(example.ids)) for example in bundle}) == 1
-        return len(bundle) == 1 or (alike and size <= memory.micro_tokens)
+        return len(bundle) == 1 or (alike and size <= self._budget(memory))
 
     def split(self, bundles: Sequence[Bundle], memory: MemorySettings) -> list[list[int]]:
         "The places of the bundles in each micro-batch."
@@ -184,9 +184,13 @@ class LogProbModel(nn.Module):
         split = partial(split_trees, share=memory.share_prefix) if self.is_flat else split_padded
         parts = []
         for places in regimes.values():
-            for part in split([bundles[place] for place in places], memory.micro_tokens):
+            for part in split([bundles[place] for place in places], self._budget(memory)):
                 parts.append([places[index] for index in part])
         return parts
+
+    def _budget(self, memory: MemorySettings) -> int:
+        "The most tokens in a micro-batch of several sequences."
+        return memory.micro_tokens if self.kernels.pads else 0
 
     def batch(self, sequences: Sequence[Example], share_prefix: bool = True) -> MicroBatch:
         "`sequences` as tensors on the model's device."

@@ -109,4 +109,8 @@ def choose_kernels(
                     hoped = hoped.without(kernel.name).suiting(model)
                     break
                 passed = passed.adding(kernel.name)
+        # Every other way has been tried in a batch by now.
+        if not hoped.has("chunked_head") and _objection(model, dtype, hoped, trial):
+            notify("This model trains one example at a time: its own code gives other results in a padded batch.")
+            return replace(hoped, pads=False)
     return hoped
