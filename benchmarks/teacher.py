@@ -44,8 +44,6 @@ LABELS = {
     "top_up_failed": "a top-up failed or was declined",
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# On a CPU this process's own time is counted, which other work on the machine changes least.
-clock = time.perf_counter if DEVICE == "cuda" else time.process_time
 
 
 def train(options, name, data, **settings):
@@ -133,11 +131,11 @@ class Stamps(TrainerCallback):
         self.times = []
 
     def on_step_end(self, *_, **__):
-        self.times.append(clock())
+        self.times.append(time.perf_counter())
 
     def listen(self, event):
         if event["event"] == "step":
-            self.times.append(clock())
+            self.times.append(time.perf_counter())
 
     @property
     def seconds(self):
