@@ -237,6 +237,7 @@ def test_runs_whose_folders_have_one_name_each_come_back(settings, start_over):
     assert [copies_of(run) for run in runs] == [1, 1]
 
 
+@pytest.mark.extended
 def test_start_over_replaces_the_copy_of_its_own_folders_run_and_no_other(settings):
     slower = settings.replace(train={"lr": 1e-3}, run={"start_over": True})
     first = ftnb.train(settings)

@@ -154,6 +154,7 @@ def test_the_report_goes_by_the_metric_and_stores_no_other_column(tiny, orders):
     assert asked["after"]["metric"] == 12
 
 
+@pytest.mark.extended
 def test_another_metric_rewrites_the_report_of_a_finished_run(tiny, orders):
     settings = {"model": tiny, "data": orders | {"eval_size": 2}, "train": {"steps": 1}, "run": {"report_time": "5m"}}
     first = ftnb.train(**settings)

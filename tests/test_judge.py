@@ -59,6 +59,7 @@ def test_a_judge_that_goes_by_position_gives_ties_and_decides_nothing(classifier
     assert any("can't tell a row's own answer from a shuffled one" in text for text in evaluation["warnings"])
 
 
+@pytest.mark.extended
 def test_a_local_judge_with_random_weights_is_not_believed(classifier, tiny, new_rows):
     evaluation = classifier.evaluate(new_rows[:4], judge=tiny, max_new_tokens=6)
     assert not evaluation["judge"]["test"]["passed"] and "judge" not in evaluation["verdict"]
@@ -74,6 +75,7 @@ def test_a_run_that_judges_the_report_is_asked_as_it_was_trained(classifier, tin
         ftnb.train(model=tiny, data=data, run={"judge": {"model": str(classifier.path)}})
 
 
+@pytest.mark.extended
 def test_a_judge_of_the_report_is_tried_before_training(tiny, tickets, at_address, capsys):
     _, server = at_address(always_the_first)
     judge = {"model": "big", "url": server.url, "criteria": "Be right"}

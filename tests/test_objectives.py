@@ -254,6 +254,7 @@ def test_evaluate_gives_the_objectives_own_measures(config, objective, measure, 
     assert measure in run.evaluate(other, max_new_tokens=1)["after"]
 
 
+@pytest.mark.extended
 def test_evaluating_imports_a_runs_reward_only_if_it_is_trusted(config, cli):
     Path("mine.py").write_text("open('imported', 'w')\ndef one(completions):\n    return [1] * len(completions)")
     Path("run.yaml").write_text(config("grpo", train={"steps": 1}, data={"eval_size": 1}).to_yaml())
@@ -394,6 +395,7 @@ def test_broken_weights_are_never_saved(config, objective):
     assert not list(Path("run").glob("checkpoints/*"))
 
 
+@pytest.mark.extended
 def test_two_devices_learn_what_one_does(config, tuned, forked_children):
     settings = config("dpo", preference={"start_from": tuned.path}, data={"eval_size": 4}, fit={"recompute": "all"})
     one = ftnb.train(settings, run={"output": "one"})

@@ -291,6 +291,7 @@ def test_wersa_from_scratch_is_planned_as_run(tiny):
     assert plan.peak_gib * GIB == pytest.approx(real, rel=0.1)
 
 
+@pytest.mark.extended
 def test_the_command_answers_in_json_and_exits_0_when_it_doesnt_fit(cli, eight_b):
     done = cli("plan", f"model={eight_b}", "model.quant=none", "train.steps=5000", "--gpu", "t4", "--json")
     plan = json.loads(done.stdout)
@@ -322,6 +323,7 @@ def test_training_does_what_was_planned(tiny, sums):
     assert (plan.fit["micro_tokens"], plan.fit["recompute"]) == (start["micro_tokens"], start["recompute"])
 
 
+@pytest.mark.extended
 def test_a_run_that_cant_fit_stops_before_its_weights(tiny, sums, tmp_path):
     LlamaConfig(hidden_size=2**15, intermediate_size=2**18, num_hidden_layers=200).save_pretrained(tmp_path / "huge")
     with pytest.raises(ftnb.InputError, match=r"doesn't fit: it needs [\d.]+ GiB.*It would with"):

@@ -208,6 +208,7 @@ def test_the_flags_of_pretrain_default_to_the_recipe(command, monkeypatch):
     assert (configs[1].train.steps, configs[1].train.batch_size) == (None, 5)
 
 
+@pytest.mark.extended
 def test_wersa_from_its_flags_resumes_and_answers_in_a_new_process(command, cli, tiny):
     rows = [[10 + (start + at) % 7 for at in range(20 + start)] for start in range(12)]
     rows[3][5] = 9999

@@ -242,6 +242,7 @@ def test_a_run_that_overflows_is_planned_again(train, loud, monkeypatch):
     assert dials(found) == dials(told) != dials(half.fit)
 
 
+@pytest.mark.extended
 def test_activations_beyond_fp16_are_scaled_from_then_on(train, loud):
     half = {"model": loud, "model.precision": "fp16"}
     train(**half, **stop_at(2))

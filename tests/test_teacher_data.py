@@ -206,6 +206,7 @@ def test_check_points_to_a_teacher_when_a_table_has_no_answers(tiny, columns):
     assert "ftnb make-data" in " ".join(said.split())
 
 
+@pytest.mark.extended
 def test_pairs_keep_their_passage_which_is_not_learned_but_is_tried_on_the_base(big, tiny, documents, capsys):
     path = ftnb.make_data(big(writing()), out="qa.jsonl", count=40, documents=documents)
     rows = rows_of(path)

@@ -470,6 +470,7 @@ def test_real_checks_answer_the_newest_values(tiny, forked_children):
     until(lambda: not psutil.pid_exists(worker))
 
 
+@pytest.mark.extended
 def test_the_buttons_say_what_the_run_folders_hold(tiny, sums, forked_children):
     """Another cell does the training here, and the form must keep up all the same."""
     Path("sums.jsonl").write_text(rows := Path(sums).read_text())
@@ -514,6 +515,7 @@ def test_the_buttons_say_what_the_run_folders_hold(tiny, sums, forked_children):
     assert settled(form) == ["Start"] and Path(form.config.model.name).absolute() == Path(finished)
 
 
+@pytest.mark.extended
 def test_a_file_that_changes_under_a_paused_run_is_told_of_and_never_resumed(tiny, sums, forked_children):
     Path("sums.jsonl").write_text(rows := Path(sums).read_text())
     form = ftnb.configure(model=tiny, data="sums.jsonl", train={"steps": 8})

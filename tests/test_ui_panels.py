@@ -117,6 +117,7 @@ def judge_form(form_with, classifier):
     return form
 
 
+@pytest.mark.extended
 def test_corrections_outlast_a_new_search_and_train_as_they_were_asked(judge_form):
     control(judge_form, "Correct unsure rows").click()
     enter(judge_form, {"New rows": "mail.csv", "Prompt's column": "Body", "Rows": 2})

@@ -105,6 +105,7 @@ def test_the_scores_suit_the_answers(wanted, said, scores):
     assert {each["name"]: each["after"][0] for each in found["scores"]["measures"]} == scores
 
 
+@pytest.mark.extended
 def test_a_sorted_file_is_sampled_in_proportion(tiny):
     def rows(prefix, **counts):
         return [{"prompt": f"{prefix}{label}{n}", "response": label} for label in counts for n in range(counts[label])]
@@ -191,6 +192,7 @@ def test_a_slow_base_is_still_compared_and_the_rows_are_counted(tiny, monkeypatc
     assert f"after {count} of 90 rows" in report["notes"][0]
 
 
+@pytest.mark.extended
 def test_runs_are_ranked_by_score_and_none_is_left_out(classifier):
     for name in ("right", "wrong"):
         shutil.copytree(classifier.path, f"runs/{name}")
