@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ftnb.config._learning import LoraSettings
 from ftnb.diagnosis._measurements import random_examples
+from ftnb.kernels._flat_mixers import has_flat_form
 from ftnb.models._adapters import add_adapters
 from ftnb.models.families._known import decoder_layers, family_of
 from ftnb.scoring._kernels import PLAIN, KernelConfig
@@ -147,9 +148,12 @@ def path_of(kind: str) -> str:
     if not kernels.has("flat_rows"):
         print(f"{kind}:", *notices, file=sys.stderr)
         return "Padded batches" if kernels.has("chunked_head") else "The model's own forward pass"
-    if any(map(family_of(model.config).mixers, decoder_layers(model))):
-        return "Flat rows, mixers " + ("in chunks" if kernels.has("flat_mixers") else "a sequence at a time")
-    return "Flat rows"
+    mixers = [mixer for layer in decoder_layers(model) for mixer in family_of(model.config).mixers(layer)]
+    if not mixers:
+        return "Flat rows"
+    if not kernels.has("flat_mixers"):
+        return "Flat rows, mixers a sequence at a time"
+    return f"Flat rows, {'mixers' if all(map(has_flat_form, mixers)) else 'some mixers'} in chunks"
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ import ftnb
 from ftnb.scoring._log_probs import LogProbModel
 
 CASES = ["qwen3-4b", "qwen2.5-7b", "llama-3.1-8b", "ministral-3-3b", "phi-4", "gemma-3-4b", "gemma-4-E2B"]
-CASES += ["qwen3.5-4b", "qwen3.5-4b:long", "lfm2-1.2b", "granite-4.0-h-1b", "qwen3-vl-4b", "wersa"]
+CASES += ["qwen3.5-4b", "qwen3.5-4b:long", "lfm2-1.2b", "granite-4.0-h-1b", "olmo-hybrid-7b", "qwen3-vl-4b", "wersa"]
 CASES += ["qwen3-30b-a3b@6", "gpt-oss-20b@6", "qwen3-vl-4b:picture", "gemma-3-4b:picture"]
 T4_GIB = 14.56
 PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm", "gemm_4bit", "gemv_4bit")

@@ -22,6 +22,7 @@ LISTED = {
     "1b": ({"model_type": "mistral", "vocab_size": 32768, "sliding_window": None}, (2048, 8192, 16, 32, 8)),
     "lfm2-1.2b": (LFM2, (2048, 12288, 16, 32, 8)),
     "granite-4.0-h-1b": (GRANITE, (1536, 4096, 40, 12, 4)),
+    "olmo-hybrid-7b": ({"model_type": "olmo_hybrid"}, (3840, 11008, 32, 30, 30)),
     "wersa": ({"model_type": "wersa"}, (1600, 6400, 20, 32, 32)),
     "tiny": (QWEN3 | {"vocab_size": 49152, "head_dim": 16}, (64, 128, 2, 4, 2)),
 }

@@ -15,8 +15,15 @@ SHARING = SLIDING | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 27
 VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VIT = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 64}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
-DELTA_NET = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
-DELTA_NET |= {"linear_num_value_heads": 4, "rope_parameters": MROPE | {"mrope_section": [1, 1, 0]}}
+DELTA_HEADS = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+DELTA_HEADS |= {"linear_num_value_heads": 4}
+DELTA_NET = DELTA_HEADS | {"rope_parameters": MROPE | {"mrope_section": [1, 1, 0]}}
+SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SMALL_EXPERTS |= {"shared_expert_intermediate_size": 32}
+OTHER_DELTA_NETS = {
+    "olmo_hybrid": DELTA_HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8},
+    "qwen3_next": DELTA_HEADS | SMALL_EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
+}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 AUDIO_3N = {

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from families import published_model
+from families import DELTA_HEADS, OTHER_DELTA_NETS, SMALL_EXPERTS, published_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stock import (
@@ -471,6 +471,17 @@ def test_a_state_is_inherited_along_a_tree(family, method, device, tuned):
     assert_equal_at_every_fit(model, kernels, branching(3, 4, 150), fits)
 
 
+@pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("kind", OTHER_DELTA_NETS)
+def test_delta_nets_that_are_laid_out_otherwise(kind, method, device, tuned):
+    model = remembering(tiny_model(kind, **OTHER_DELTA_NETS[kind])).to(device)
+    model = adapted(model) if method == "lora" else model
+    kernels, notices = probed(model, tuned)
+    assert kernels.has("flat_mixers") and not notices
+    fits = [MemorySettings(2**15, 0), MemorySettings(700, 2, graph_tokens=700)]
+    assert_equal_at_every_fit(model, kernels, branching(3, 4, 150), fits)
+
+
 def test_a_tree_of_many_short_branches_takes_its_mixers_apart(device, tuned):
     model = adapted(remembering(drop_towers(published_model("qwen3_5")))).to(device)
     examples = examples_of([2] * 60, prefix=70)
@@ -521,13 +532,16 @@ def test_a_compiled_model_is_compiled_once_for_every_length():
         assert_equal_at_every_fit(model, kernels, [*EXAMPLES, *examples_of([1500])])
 
 
+QWEN_4 = DELTA_HEADS | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+QWEN_4 |= {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 32}
+N_GRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 200}
+INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_compress_ratio": 4}  # with few heads, scores tie
 APART = {
     "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 64, "attention_chunk_size": 48, "floor_scale": 32}
     | {"no_rope_layer_interval": 2},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 40},
-    "qwen4_text": {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
-    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    | {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 32},
+    "qwen4_text": QWEN_4,
+    "qwen4_exp_text": QWEN_4 | SMALL_EXPERTS | N_GRAMS | INDEXER | {"output_gate_type": "sigmoid"},
 }
 
 
@@ -535,9 +549,14 @@ APART = {
 def test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row(kind, device, tuned):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
-    model = adapted(tiny_model(kind, **APART[kind]).to(device))
+    model = tiny_model(kind, **APART[kind])
+    for name, weight in model.named_parameters():
+        if name.endswith("ple.conv1d.weight"):  # it begins at zero, and would mix nothing
+            weight.data.fill_(0.3)
+    model = adapted(model.to(device))
     kernels, notices = probed(model, tuned)
     assert kernels.has("flat_rows") and not notices
+    assert kernels.has("flat_mixers") == kind.startswith("qwen4")
     assert_equal_at_every_fit(model, kernels, fits=FITS[1:4])
 
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 import torch
-from families import FAMILIES, published_model, save_published
+from families import FAMILIES, OTHER_DELTA_NETS, published_model, save_published
 from stock import adapted, best_on, spec_of, stirred
 
 import ftnb
@@ -32,6 +32,7 @@ OTHERS = {
     "wersa": {},
     "mamba": {"state_size": 4, "tie_word_embeddings": False},
     "bloom": {},
+    **OTHER_DELTA_NETS,
 }
 
 

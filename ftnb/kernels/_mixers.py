@@ -48,6 +48,9 @@ def mix_apart(
     "The `forward` of `mixer`, on each sequence of the row."
     given = inspect.signature(type(mixer).forward).bind_partial(mixer, *args, **kwargs).arguments
     _, hidden, *_ = given.values()
+    if "input_ids" in given:  # it embeds runs of tokens
+        ids = given["input_ids"].squeeze(0)
+        return _in_batches(lambda row, batch: forward(row[batch], ids[batch], None), hidden, layout)
     if own_mask is None or given.keys().isdisjoint(_BY_TOKEN):
         return _in_batches(lambda row, batch: forward(row[batch]), hidden, layout)
 

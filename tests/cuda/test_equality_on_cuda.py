@@ -12,6 +12,7 @@ from test_equality import (  # noqa: F401
     test_a_tree_of_many_short_branches_takes_its_mixers_apart,
     test_architectures,
     test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row,
+    test_delta_nets_that_are_laid_out_otherwise,
     test_dropout_is_the_same_when_recomputed,
     test_int8_one_example_at_a_time,
     test_kinds_of_adapter,

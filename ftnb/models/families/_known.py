@@ -93,7 +93,7 @@ def _window_mask(config: Any, mixer: Any, hidden: Tensor) -> Any:
     return masking_utils.create_sliding_window_causal_mask(config, hidden, None, None) if is_attention else None
 
 # %% ../../../nbs/models/families/01_known.ipynb #d6d24206
-_ATTENDING_APART = ModelFamily(mixer_names=("self_attn", "linear_attn", "temporal_block"), mixer_mask=_own_mask)
+_ATTENDING_APART = ModelFamily(mixer_names=("self_attn", "linear_attn", "temporal_block", "ple"), mixer_mask=_own_mask)
 
 # %% ../../../nbs/models/families/01_known.ipynb #9998e8e9
 _GEMMA = ModelFamily(separates_by_position=True, overflows_fp16=True)
@@ -117,6 +117,7 @@ FAMILIES = {
     **dict.fromkeys(["llama4", "llama4_text"], _ATTENDING_APART),
     "recurrent_gemma": replace(_ATTENDING_APART, mixer_mask=_window_mask),
     **dict.fromkeys(["qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"], _ATTENDING_APART),
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], _ATTENDING_APART),
     "llama": ModelFamily(separates_by_position=True, gguf="llama"),
     "ministral3": ModelFamily(separates_by_position=True, gguf="mistral3"),
     "mistral": ModelFamily(separates_by_position=True, gguf="llama"),
