@@ -549,7 +549,7 @@ APART = {
 def test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row(kind, device, tuned):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
-    model = tiny_model(kind, **APART[kind])
+    model = remembering(tiny_model(kind, **APART[kind]))
     for name, weight in model.named_parameters():
         if name.endswith("ple.conv1d.weight"):  # it begins at zero, and would mix nothing
             weight.data.fill_(0.3)
