@@ -79,6 +79,15 @@ def test_a_rewards_column_is_not_called_unused(form_for, tiny):
     assert "offered to the rewards: level" in str(ftnb.check(model=tiny, **settings))
 
 
+def test_a_metrics_column_is_not_called_unused(form_for, tiny):
+    rows = [{"prompt": f"Count to {n}", "response": f"Up to {n}", "level": n % 3} for n in range(12)]
+    pd.DataFrame(rows).to_csv("tasks.csv", index=False)
+    settings = {"data": "tasks.csv", "run": {"metric": "operator:eq"}}
+    assert roles(form_for(**settings))["level"] == "For the metric"
+    assert "offered to the metric: level" in str(ftnb.check(model=tiny, **settings))
+    assert "not used: level" in str(ftnb.check(model=tiny, data="tasks.csv"))
+
+
 def test_a_column_that_is_read_by_its_fields_is_not_called_unused(form_for):
     rows = [{"pair": {"en": f"Number {n} is here", "fr": f"Le numéro {n} est ici"}, "spare": "x"} for n in range(12)]
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

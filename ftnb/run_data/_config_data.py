@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from .._errors import Notify
 from ..config._config import KEPT_DATA, Config, objective_of
-from ..data._audit import counted
+from ..data._audit import FOR_THE_METRIC, NOT_USED, counted
 from ..data._encode import Encoding
 from ..data._labels import RARE_LABEL, plain_label
 from ..data._prepare import PreparedData, prepare_data
@@ -107,6 +107,8 @@ def files_data(config: Config, notify: Notify) -> PreparedData:
     require_data(config.data)  # the cheapest check goes first
     data = prepare_data(config.data, config_encoding(config), config.train.seed, notify)
     let_it_reason(data)
+    if config.run.metric and data.audit.other_columns == NOT_USED:
+        return replace(data, audit=replace(data.audit, other_columns=FOR_THE_METRIC))
     return data
 
 # %% ../../nbs/run_data/02_config_data.ipynb #54e50dda

@@ -15,7 +15,7 @@ from typing import Any
 from ..._display import Thumbnail
 from ...config._config import Config
 from ...config._data import DataSettings, Reading
-from ...data._audit import NOT_USED, Audit
+from ...data._audit import FOR_THE_METRIC, NOT_USED, Audit
 from ...data.readers._read import labels, read_records
 from ...data.readers._records import Record
 from ...data.readers._sources import FORMATS, find_sources, suffix
@@ -77,7 +77,7 @@ def _other_uses(columns: list[str], audit: Audit) -> dict[str, str]:
     roles = Roles.of(columns, Reading(), audit.columns).by_column
     uses = {name: "other" for name in columns if not roles[name] and name not in audit.unused_columns}
     if audit.other_columns != NOT_USED:
-        uses |= dict.fromkeys(audit.unused_columns, "reward")
+        uses |= dict.fromkeys(audit.unused_columns, "metric" if audit.other_columns == FOR_THE_METRIC else "reward")
     return uses
 
 # %% ../../../nbs/ui/background/03_preview.ipynb #ac020180

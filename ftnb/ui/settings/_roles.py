@@ -36,7 +36,8 @@ ROLES = {
     "Whether it is good": "label",
     "The row's name": "id",
 }
-SHOWN_ONLY = {"Read as shown below": "other", "For the rewards": "reward"}  # they can't be picked
+# These can't be picked.
+SHOWN_ONLY = {"Read as shown below": "other", "For the rewards": "reward", "For the metric": "metric"}
 _PARTS = {"prompt": "part", "response": "answer part"}
 
 # %% ../../../nbs/ui/settings/04_roles.ipynb #a4883180
