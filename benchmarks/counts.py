@@ -8,7 +8,7 @@ function is one kernel, and so is an operator on a list of tensors. Bytes are th
 and attention. The weights are zeros, so a mixture sends every token to the same experts: race.py --profile counts more.
 WORK is one of race.py's, or `picture` for one picture through the model's tower. Long rows are counted without graphs,
 since a step of several micro-batches replays some before any count could see them. So is Gemma 4, whose mock would
-otherwise need over 22 GB of RAM.
+otherwise need over 22 GB of RAM. No weights are kept unpacked without --unpacked, with which it takes over 16 GB.
 """
 
 import argparse
@@ -29,10 +29,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from workloads import MODEL, SHARED, rows_for
 
 import ftnb
+from ftnb.scoring._kernels import KernelConfig
 from ftnb.scoring._log_probs import LogProbModel
 
 CASES = ["qwen3-4b", "qwen2.5-7b", "llama-3.1-8b", "ministral-3-3b", "phi-4", "gemma-3-4b", "gemma-4-E2B"]
 CASES += ["qwen3.5-4b", "qwen3.5-4b:long", "lfm2-1.2b", "granite-4.0-h-1b", "olmo-hybrid-7b", "qwen3-vl-4b", "wersa"]
+CASES += ["smollm3-3b", "qwen2.5-vl-3b"]
 CASES += ["qwen3-30b-a3b@6", "gpt-oss-20b@6", "qwen3-vl-4b:picture", "gemma-3-4b:picture"]
 T4_GIB = 14.56
 PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm", "gemm_4bit", "gemv_4bit")
@@ -164,7 +166,10 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--fit", action="append", metavar="KEY=VALUE", help="in place of graphs=true")
     parser.add_argument("--tokenizer", default=MODEL)
+    parser.add_argument("--unpacked", action="store_true", help="keep weights unpacked in spare memory, as a run does")
     options = parser.parse_args()
+    if not options.unpacked:
+        KernelConfig.keepable = lambda *_: []
     settings = options.fit or ["graphs=true"]
     if not torch.cuda.is_available():
         parser.error("it counts on a GPU, or on the mock T4.")
@@ -173,5 +178,7 @@ if __name__ == "__main__":
         report(options.cases[0], dict(setting.split("=") for setting in settings), options.tokenizer)
     else:  # an allocator each
         arguments = [f"--tokenizer={options.tokenizer}", *(f"--fit={setting}" for setting in settings)]
+        if options.unpacked:
+            arguments.append("--unpacked")
         ends = [subprocess.run([sys.executable, __file__, case, *arguments]) for case in options.cases]
         sys.exit(any(end.returncode for end in ends))
