@@ -18,6 +18,7 @@ from torch.nn.utils import vector_to_parameters
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import (
+    CONFIG_MAPPING,
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationMixin,
@@ -168,7 +169,21 @@ def test_a_model_that_padding_changes_trains_one_example_at_a_time(config, updat
     run = ftnb.train(settings)
     ftnb.train(settings, fit={"tuned": False, "micro_tokens": 1}, run={"output": "alone"})
     assert_same_gradients(updates)
-    assert any("one example at a time" in notice["text"] for notice in run.metrics("notice"))
+    (notice,) = (notice["text"] for notice in run.metrics("notice") if "This model trains" in notice["text"])
+    assert "one example at a time" in notice
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_model_that_expects_padding_on_the_left_gets_none_in_16_bits(config, tuned):
+    if "kolibri1_1" not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers has no kolibri1_1")
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "index_num_heads": 1}
+    sizes |= {"shared_expert_intermediate_size": 32, "mlp_only_intermediate_size": 128, "num_hidden_layers": 6}
+    model = {"name": save_tiny("kolibri", "kolibri1_1", **sizes), "precision": "bf16"}
+    settings = config("sft", train={"steps": 1}).replace(model=model)
+    run = ftnb.train(settings, fit={"tuned": tuned})
+    alone = ftnb.train(settings, fit={"tuned": False, "micro_tokens": 1}, run={"output": "alone"})
+    assert run.metrics()[0]["loss"] == pytest.approx(alone.metrics()[0]["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])

@@ -190,7 +190,8 @@ class LogProbModel(nn.Module):
 
     def _budget(self, memory: MemorySettings) -> int:
         "The most tokens in a micro-batch of several sequences."
-        return memory.micro_tokens if self.kernels.pads else 0
+        pads = self.kernels.pads and family_of(self.model.config).takes_right_padding
+        return memory.micro_tokens if pads else 0
 
     def batch(self, sequences: Sequence[Example], share_prefix: bool = True) -> MicroBatch:
         "`sequences` as tensors on the model's device."

@@ -19,7 +19,7 @@ from ..data._groups import Example
 from ..kernels._attention import Unsupported
 from ..kernels._flat_mixers import stock_rule_in_plain_torch
 from ..models._load import Model
-from ..models.families._known import decoder_layers
+from ..models.families._known import decoder_layers, family_of
 from ._checks import Result, Trial, result_of
 from ._kernels import KERNELS, PLAIN, KernelConfig
 from ._log_probs import LogProbModel
@@ -101,7 +101,11 @@ def choose_kernels(
         passed = replace(PLAIN, gpu=best.gpu)
         if not trial.expected.log_probs.isfinite().all():
             return passed  # nothing can be checked against an overflow
-        while passed != hoped and _objection(model, dtype, hoped, trial):
+        is_doubted = _objection(model, dtype, hoped, trial)
+        if not family_of(model.config).takes_right_padding or (is_doubted and _objection(model, dtype, passed, trial)):
+            notify("This model trains one example at a time: its own code can't be trusted with a padded batch.")
+            return replace(passed, pads=False)
+        while is_doubted:
             for kernel in hoped.entries()[len(passed.names) :]:
                 objection = _objection(model, dtype, passed.adding(kernel.name), trial)
                 if objection:
@@ -109,8 +113,5 @@ def choose_kernels(
                     hoped = hoped.without(kernel.name).suiting(model)
                     break
                 passed = passed.adding(kernel.name)
-        # Every other way has been tried in a batch by now.
-        if not hoped.has("chunked_head") and _objection(model, dtype, hoped, trial):
-            notify("This model trains one example at a time: its own code gives other results in a padded batch.")
-            return replace(hoped, pads=False)
+            is_doubted = _objection(model, dtype, hoped, trial) if passed != hoped else None
     return hoped

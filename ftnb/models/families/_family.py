@@ -47,6 +47,7 @@ class ModelFamily:
     unadapted: str = r"(mixer|mamba)\.(out|dt)_proj$|\.router$"  # linear layers that `all-linear` leaves out
     default_layer_kind: str = "full_attention"  # where its config lists none
     separates_by_position: bool = False  # its own attention keeps packed rows apart, going by `position_ids`
+    takes_right_padding: bool = True  # where it doesn't, the error may be too small for a probe in 16 bits
     padded: bool = False  # flat rows aren't worth trying
     gguf: str | None = None  # of a text model: llama.cpp's name for it, if ftnb can write that
     vision_spec: VisionSpec | None = None

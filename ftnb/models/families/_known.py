@@ -113,6 +113,7 @@ FAMILIES = {
     "gpt_oss": ModelFamily(overflows_fp16=True, gguf="gpt_oss"),
     "granitemoehybrid": ModelFamily(mixer_names=("mamba",), gguf="granite_hybrid"),
     "idefics3": ModelFamily(vision_spec=_IDEFICS_VISION),
+    "kolibri1_1": ModelFamily(takes_right_padding=False),  # its indexer takes any padding to be on the left
     "lfm2": ModelFamily(mixer_names=("conv",), gguf="lfm2"),
     **dict.fromkeys(["llama4", "llama4_text"], _ATTENDING_APART),
     "recurrent_gemma": replace(_ATTENDING_APART, mixer_mask=_window_mask),
