@@ -18,7 +18,8 @@ MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
 DELTA_HEADS = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 DELTA_HEADS |= {"linear_num_value_heads": 4}
 DELTA_NET = DELTA_HEADS | {"rope_parameters": MROPE | {"mrope_section": [1, 1, 0]}}
-SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# Every token takes them all, so that rounding can't change a router's choice.
+SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
 SMALL_EXPERTS |= {"shared_expert_intermediate_size": 32}
 OTHER_DELTA_NETS = {
     "olmo_hybrid": DELTA_HEADS | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8},

@@ -24,7 +24,7 @@ from stock import (
     stock_step,
     take_gradients,
 )
-from transformers import CONFIG_MAPPING, modeling_flash_attention_utils
+from transformers import CONFIG_MAPPING, masking_utils, modeling_flash_attention_utils
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftnb import Config
@@ -549,6 +549,8 @@ APART = {
 def test_attention_of_an_unusual_kind_is_run_apart_in_a_flat_row(kind, device, tuned):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
+    if kind == "qwen4_exp_text" and not hasattr(masking_utils, "create_compression_mask"):
+        pytest.skip("in this version of transformers it has another mask, and takes padded batches")
     model = remembering(tiny_model(kind, **APART[kind]))
     for name, weight in model.named_parameters():
         if name.endswith("ple.conv1d.weight"):  # it begins at zero, and would mix nothing
