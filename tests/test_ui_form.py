@@ -24,6 +24,7 @@ from ftnb.evaluation._findings import judgement_of
 from ftnb.run._folder import RunFolder
 from ftnb.run._sealed import seal
 from ftnb.ui import _form
+from ftnb.ui._runs import RunList
 from ftnb.ui._widgets import widgets_in
 from ftnb.ui.background import _launcher, _worker
 from ftnb.ui.settings._texts import as_command
@@ -374,6 +375,7 @@ def test_quick_buttons_follow_a_launch_through_a_restart_and_a_kill(unchecked, m
     button(form, "Pause").click()
     until(lambda: enabled(form) == ["Resume"])
     enter(form, "lora.r", "4")
+    answer(form, outlook={"folder": "another", "steps": 9})
     assert enabled(form) == ["Start"] and "ftnb-board" not in html(form)
     enter(form, "lora.r", "")
     enter(form, "run.time_limit", "1h")
@@ -434,6 +436,59 @@ def test_quick_a_check_that_crashes_blocks_nothing(monkeypatch):
     form = ftnb.configure(data="a.csv")
     until(lambda: "ended with code 9" in html(form))
     assert enabled(form) == ["Start"]
+
+
+def test_quick_an_earlier_sessions_run_is_resumed_straight_after_an_edit(unchecked, monkeypatch):
+    monkeypatch.setattr(_launcher, "spawn", lambda _, **streams: _worker.spawn(["-c", STAND_IN], **streams))
+    Path("a.csv").touch()
+    form = ftnb.configure(data="a.csv")
+    outlook = {"folder": str(Path("run").absolute()), "steps": 9, "found_step": 3}
+    answer(form, outlook=outlook)
+    enter(form, "run.time_limit", "1h")
+    button(form, "Resume").click()
+    assert "did nothing" not in html(form)
+    answer(form, outlook=outlook)
+    assert enabled(form) == ["Pause"]
+
+
+CHECK_STAND_IN = """
+import json, os, sys, time
+for line in sys.stdin:
+    while not os.path.exists("answer"):
+        time.sleep(0.01)
+    outlook = {"folder": os.path.abspath("runs/paused"), "steps": 9}
+    for part in ("outlook", outlook), ("done", True):
+        print(json.dumps([json.loads(line)["ticket"], *part]), flush=True)
+"""
+
+
+def test_quick_a_click_counts_when_its_check_ends_in_the_middle_of_a_redraw(monkeypatch):
+    spawn = _worker.spawn
+    monkeypatch.setattr(_worker, "spawn", lambda _, **streams: spawn(["-c", CHECK_STAND_IN], **streams))
+    monkeypatch.setattr(_launcher, "spawn", lambda _, **streams: spawn(["-c", STAND_IN], **streams))
+    folder = RunFolder("runs/paused")
+    with folder.claim():
+        folder.log({"event": "start", "step": 0, "steps": 9})
+        folder.log({"event": "end", "status": "paused", "step": 0})
+    Path("a.csv").touch()
+    Path("answer").touch()
+    form = ftnb.configure(data="a.csv")
+    assert settled(form) == ["Resume"]
+    Path("answer").unlink()
+    enter(form, "train.budget", "1m")
+    list_runs = RunList.read
+
+    def list_on_a_slow_disk(runs):
+        Path("answer").touch()
+        time.sleep(0.3)
+        return list_runs(runs)
+
+    with form._turn:
+        monkeypatch.setattr(RunList, "read", list_on_a_slow_disk)
+        button(form, "Resume").click()
+        monkeypatch.setattr(RunList, "read", list_runs)
+    until(lambda: enabled(form) == ["Pause"] or "did nothing" in html(form))
+    assert enabled(form) == ["Pause"]
 
 
 @pytest.mark.extended

@@ -7,13 +7,13 @@ __all__ = ['state_on_disk', 'stamp_of', 'ConfigChecker']
 
 # %% ../../../nbs/ui/background/05_checker.ipynb #8777d3fc
 import hashlib
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ...config._config import Config, learning_settings
 from .._files import home
+from .._widgets import Act
 from ._worker import Worker
 
 # %% ../../../nbs/ui/background/05_checker.ipynb #1420a280
@@ -44,8 +44,8 @@ def _sources(config: Config) -> list[object]:
 class ConfigChecker(Worker):
     "Has the form's settings checked whenever they or their files change. Unless `is_attended`, it checks nothing."
 
-    def __init__(self, report: Callable[[], None], is_attended: bool) -> None:
-        super().__init__("ftnb.ui.background._checks:check_config", report)
+    def __init__(self, act: Act, is_attended: bool) -> None:
+        super().__init__("ftnb.ui.background._checks:check_config", act)
         self._is_attended = is_attended
         self.config: Config | None = None  # that `parts` is about
         self._stamp = ""

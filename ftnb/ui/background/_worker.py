@@ -17,15 +17,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 import ftnb
 from ..._errors import InputError
 from ...run._events import redacted
+
+if TYPE_CHECKING:
+    from ftnb.ui._widgets import Act
 
 # %% ../../../nbs/ui/background/00_worker.ipynb #5211bcbe
 def spawn(arguments: list[str], **streams: Any) -> "subprocess.Popen[bytes]":
@@ -109,12 +113,12 @@ def serve(module: str, name: str, idle_seconds: float = 180) -> None:
 
 # %% ../../../nbs/ui/background/00_worker.ipynb #a1d9b003
 class Worker:
-    "Has `function`, given as `module:name`, answer the latest request. A thread calls `report` as `parts` grows."
+    "Has `function`, given as `module:name`, answer the latest request. Replies join `parts` through `act`."
 
-    def __init__(self, function: str, report: Callable[[], None]) -> None:
+    def __init__(self, function: str, act: "Act") -> None:
         self.parts: dict[str, Any] = {}
         self._function = function
-        self._report = report
+        self._act = act
         self._turn = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._request: Any = None
@@ -166,13 +170,18 @@ class Worker:
 
     def _listen(self, process: "subprocess.Popen[bytes]") -> None:
         with suppress(OSError, ValueError), process:
-            for ticket, part, value in map(json.loads, process.stdout or ()):
-                with self._turn:
-                    if ticket == self._ticket:
-                        self.parts = self.parts | {part: value}
-                    if self._retiring:
-                        self.retire()
-                self._report()
+            for reply in map(json.loads, process.stdout or ()):
+                self._act(partial(self._note_reply, *reply))
+        self._act(partial(self._note_exit, process))
+
+    def _note_reply(self, ticket: int, part: str, value: Any) -> None:
+        with self._turn:
+            if ticket == self._ticket:
+                self.parts = self.parts | {part: value}
+            if self._retiring:
+                self.retire()
+
+    def _note_exit(self, process: "subprocess.Popen[bytes]") -> None:
         with self._turn:
             if process is not self._process:
                 return
@@ -182,4 +191,3 @@ class Worker:
             if self.busy:
                 lost = f"It ended with code {process.returncode}, and may have run out of memory."
                 self.parts = self.parts | {"failure": lost, "done": True}
-        self._report()

@@ -40,7 +40,7 @@ class TableInput:
     ) -> None:
         self._act = act
         self._uploaded = uploaded
-        self.worker = Worker("ftnb.ui.background._preview:describe", lambda: act(lambda: None))
+        self.worker = Worker("ftnb.ui.background._preview:describe", act)
         self._described: object = None
         self.path = entries.text(name, "A file's path")
         self._file = self.file  # that the lists are about

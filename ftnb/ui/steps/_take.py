@@ -70,7 +70,7 @@ class TakeStep:
         self._picker = picker
         self._jobs = jobs
         self._is_trusted = is_trusted
-        self.worker = Worker("ftnb.ui.background._checks:check_exports", lambda: act(lambda: None))
+        self.worker = Worker("ftnb.ui.background._checks:check_exports", act)
         for name in ("export", "push", "predict"):
             jobs.new(name)
         self._path = Path()  # of the run on show

@@ -136,7 +136,9 @@ class TrainStep:
             return Offer(_missing(texts))
         if waiting:
             return Offer(waiting)
-        if self._checker.busy and not (outlook or self._is_launched) and runs:
+        last = self.controls.offer
+        may_resume = runs or last.can_resume or last.is_pending  # an earlier session's run isn't among `runs`
+        if self._checker.busy and may_resume and not (outlook or self._is_launched):
             return self._while_checking()
         outdated = next((run for run in runs if str(run.path) == outlook.get("outdated")), None)
         offered = offer(outlook, self._status, "run.start_over" in texts, outdated)

@@ -78,7 +78,8 @@ class TryIt:
         self._is_put_off = False
         self.worker.ask(self._question)
 
-    def _show_answers(self) -> None:
+    def _show_answers(self, note_reply: Callable[[], object]) -> None:
+        note_reply()
         parts = self.worker.parts
         panel = self._panel
         trouble = parts.get("error") or parts.get("failure")
