@@ -138,6 +138,25 @@ def test_a_bad_metric_is_refused_before_training(tiny, orders, metric, message):
     assert not list(Path().rglob("metrics.jsonl"))
 
 
+PAIRS = [{"prompt": f"Order {number}?", "chosen": "Sent.", "rejected": "No."} for number in range(8)]
+NOTES = [{"text": f"Order {number} left the depot at noon."} for number in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "settings", "message"),
+    [
+        (NOTES, 2, {"run": {"metric": "operator:eq"}}, "none of these has both"),
+        (NOTES, 0, {"run": {"metric": lambda answer: 1}}, "need held-out rows"),
+        (NOTES, 0, {"run": {"judge": {"model": "./nowhere"}}}, "need held-out rows"),
+        (PAIRS, 2, {"objective": "dpo", "run": {"metric": lambda answer: 1 / 0}}, "raised ZeroDivisionError"),
+    ],
+)
+def test_check_refuses_the_measures_that_training_would(tiny, rows, held_out, settings, message):
+    for call in (ftnb.train, ftnb.check):
+        with pytest.raises(ftnb.InputError, match=message):
+            call(model=tiny, data={"path": rows, "eval_size": held_out}, **settings)
+
+
 def test_the_report_goes_by_the_metric_and_stores_no_other_column(tiny, orders):
     def cli(*arguments):
         return CliRunner().invoke(_app(), arguments)

@@ -82,7 +82,7 @@ def test_a_rewards_column_is_not_called_unused(form_for, tiny):
 def test_a_metrics_column_is_not_called_unused(form_for, tiny):
     rows = [{"prompt": f"Count to {n}", "response": f"Up to {n}", "level": n % 3} for n in range(12)]
     pd.DataFrame(rows).to_csv("tasks.csv", index=False)
-    settings = {"data": "tasks.csv", "run": {"metric": "operator:eq"}}
+    settings = {"data": {"path": "tasks.csv", "eval_size": 2}, "run": {"metric": "operator:eq"}}
     assert roles(form_for(**settings))["level"] == "For the metric"
     assert "offered to the metric: level" in str(ftnb.check(model=tiny, **settings))
     assert "not used: level" in str(ftnb.check(model=tiny, data="tasks.csv"))

@@ -36,6 +36,7 @@ def check(config: _Settings = None, /, *, show: int = 2, **settings: Any) -> Aud
     require_data(config.data)
     from ftnb.evaluation._ahead import baselines_ahead
     from ftnb.launch._job import objective_for
+    from ftnb.launch._own_measures import check_measures
     from ftnb.run_data._config_data import files_data, with_history
     from ftnb.run_data._teacher import check_teacher
 
@@ -45,6 +46,7 @@ def check(config: _Settings = None, /, *, show: int = 2, **settings: Any) -> Aud
     if all(attrgetter(key)(config) for key in objective_of(config).required):  # the data may be checked before then
         objective_for(config, data).check(data.train, notices.append)
         check_teacher(config, data, notices.append)
+    check_measures(config, data, notices.append)
     baselines, sentences = baselines_ahead(config, data, notices.append)
     return replace(data.audit, notices=notices + sentences, baselines=baselines)
 
