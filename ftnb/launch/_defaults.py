@@ -43,7 +43,7 @@ class AnswerKind:
 
 # %% ../../nbs/launch/05_defaults.ipynb #8eeae597
 SHORT = AnswerKind("short answers", 6e-4, 140, 10)
-FIXED_FORM = AnswerKind("answers in a fixed form", 1e-3, 360, 10)
+FIXED_FORM = AnswerKind("answers in a fixed form", 1e-3, 800, 10)
 PROSE = AnswerKind("long answers", 6e-4, 140, 3)
 
 # %% ../../nbs/launch/05_defaults.ipynb #5c7800ea
