@@ -29,7 +29,7 @@ from ftnb.ui._widgets import widgets_in
 from ftnb.ui.background import _launcher, _worker
 from ftnb.ui.settings._texts import as_command
 from ftnb.ui.settings._wording import UP_FRONT
-from ftnb.ui.steps import _downloads
+from ftnb.ui.steps import _downloads, _try_it
 
 pytestmark = pytest.mark.report
 
@@ -489,6 +489,52 @@ def test_quick_a_click_counts_when_its_check_ends_in_the_middle_of_a_redraw(monk
         monkeypatch.setattr(RunList, "read", list_runs)
     until(lambda: enabled(form) == ["Pause"] or "did nothing" in html(form))
     assert enabled(form) == ["Pause"]
+
+
+ENDLESS_STAND_IN = """
+import json, sys, time
+ticket = json.loads(input())["ticket"]
+for count in range(10**6):
+    print(json.dumps([ticket, "html", f"word {count}"]), flush=True)
+    time.sleep(0.001)
+"""
+
+
+def listeners():
+    return {thread for thread in threading.enumerate() if thread.name == "ftnb-worker"}
+
+
+@pytest.mark.parametrize("leaving", ["stop", "another run"])
+def test_quick_a_stopped_answer_is_marked_and_never_shown_as_another_runs(monkeypatch, leaving):
+    spawn = _worker.spawn
+    monkeypatch.setattr(_worker, "spawn", lambda _, **streams: spawn(["-c", ENDLESS_STAND_IN], **streams))
+    terminate = _worker.terminate  # a large model takes a while to leave
+    monkeypatch.setattr(_worker, "terminate", lambda pid: threading.Timer(0.3, terminate, [pid]).start())
+    monkeypatch.setattr(_try_it, "prompt_columns", lambda folder: None)
+    earlier = listeners()
+    try_it = _try_it.TryIt(is_trusted=lambda path: False)
+    try_it.draw(Path("first"))
+    next(widget for widget in widgets_in(try_it.widget) if isinstance(widget, w.Textarea)).value = "Hello"
+    button(try_it.widget, "Compare").click()
+    until(lambda: "word 1" in html(try_it.widget))
+    if leaving == "stop":
+        button(try_it.widget, "Stop").click()
+    else:
+        try_it.draw(Path("second"))
+    until(lambda: listeners() <= earlier)
+    shown = html(try_it.widget)
+    assert ("word " in shown) == ("Stopped." in shown) == (leaving == "stop")
+
+
+def test_quick_closing_the_form_ends_a_tables_preview(monkeypatch):
+    spawn = _worker.spawn
+    monkeypatch.setattr(_worker, "spawn", lambda _, **streams: spawn(["-c", ENDLESS_STAND_IN], **streams))
+    earlier = listeners()
+    form = ftnb.configure()
+    form._take.table.worker.ask({"path": "large.csv"})
+    assert listeners() - earlier
+    form.close()
+    until(lambda: listeners() <= earlier, seconds=20)
 
 
 @pytest.mark.extended

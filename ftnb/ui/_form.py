@@ -114,6 +114,13 @@ class Form(w.VBox):  # type: ignore[misc]
             with self._turn:
                 for worker in (self._checker, self._judge.try_it.worker, self._take.worker):
                     worker.stop()
+                for table in (
+                    self._teacher.messages,
+                    self._judge.versus.table,
+                    self._judge.review.table,
+                    self._take.table,
+                ):
+                    table.worker.stop()
                 for job in self._jobs.values():
                     job.stop()
                 rows = [field.row for field in self._fields.values() if field.is_built]  # some may be in no box

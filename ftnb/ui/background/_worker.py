@@ -141,11 +141,12 @@ class Worker:
             self._send()
 
     def stop(self) -> None:
-        "Ends the process, and frees its memory. The parts stay."
+        "Ends the process, and frees its memory. The parts stay as they are."
         with self._turn:
             if self._process and self._process.poll() is None:
                 terminate(self._process.pid)
             self._process = self._request = None
+            self._ticket += 1  # replies may still be on their way
 
     def retire(self, *_: object) -> None:
         "Stops as soon as the last request is answered."

@@ -7,6 +7,7 @@ __all__ = ['TryIt']
 
 # %% ../../../nbs/ui/steps/15_try_it.ipynb #e11bc409
 import base64
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,8 @@ class TryIt:
 
     def __init__(self, is_trusted: Callable[[Path], bool]) -> None:
         self._is_trusted = is_trusted
-        self.worker = Worker("ftnb.ui.background._checks:answer", self._show_answers)
+        self._turn = threading.RLock()  # not the form's, which would redraw all of it for each word
+        self.worker = Worker("ftnb.ui.background._checks:answer", self._take_reply)
         self._path: Path | None = None
         self._panel: ComparePanel | None = None
         self._question: dict[str, Any] = {}
@@ -66,10 +68,11 @@ class TryIt:
             self.worker.ask(self._question)
 
     def _leave(self, words: str) -> None:
-        was_waited_for = self.worker.busy or self._is_put_off
-        self.worker.stop()
-        if self._panel and was_waited_for:
-            self._panel.shown.value = self.worker.parts.get("html", "") + hint(words)
+        with self._turn:
+            was_waited_for = self.worker.busy or self._is_put_off
+            self.worker.stop()
+            if self._panel and was_waited_for:
+                self._panel.shown.value = self.worker.parts.get("html", "") + hint(words)
 
     def _ask(self, path: Path, prompt: Typed, images: list[bytes], most: int) -> None:
         pictures = [base64.b64encode(image).decode() for image in images]
@@ -78,8 +81,14 @@ class TryIt:
         self._is_put_off = False
         self.worker.ask(self._question)
 
-    def _show_answers(self, note_reply: Callable[[], object]) -> None:
-        note_reply()
+    def _take_reply(self, note_reply: Callable[[], object]) -> None:
+        with self._turn:
+            earlier = self.worker.parts
+            note_reply()
+            if self.worker.parts != earlier:  # a stopped worker keeps its last answer, which may be another run's
+                self._show_answers()
+
+    def _show_answers(self) -> None:
         parts = self.worker.parts
         panel = self._panel
         trouble = parts.get("error") or parts.get("failure")
