@@ -148,6 +148,7 @@ NOTES = [{"text": f"Order {number} left the depot at noon."} for number in range
         (NOTES, 2, {"run": {"metric": "operator:eq"}}, "none of these has both"),
         (NOTES, 0, {"run": {"metric": lambda answer: 1}}, "need held-out rows"),
         (NOTES, 0, {"run": {"judge": {"model": "./nowhere"}}}, "need held-out rows"),
+        (PAIRS, 2, {"objective": "dpo", "run": {"judge": {"model": "./nowhere"}}}, "holds no ftnb run"),
         (PAIRS, 2, {"objective": "dpo", "run": {"metric": lambda answer: 1 / 0}}, "raised ZeroDivisionError"),
     ],
 )

@@ -11,6 +11,7 @@ from ..config._config import Config
 from ..data._prepare import PreparedData
 from ..evaluation._evaluate import measures_for
 from ..inference._judge import judge_in
+from ..inference._open import ModelSource, require_model
 from ..inference._saved import forget_models
 from ..run._folder import RunFolder, kept_data
 from ..run_data._kept import own_held_out, some_cases
@@ -40,7 +41,12 @@ def try_measures(config: Config, data: PreparedData, folder: RunFolder, notify: 
 
 # %% ../../nbs/launch/16_own_measures.ipynb #089f85ae
 def check_measures(config: Config, data: PreparedData, notify: Notify) -> None:
-    "Raises if `data` holds out nothing for the measures of `config`, or if its metric fails on a row."
+    "Raises if the measures of `config` have no held-out rows, its metric fails on one, or its judge is missing."
     _require_held_out(config, data)
+    judge = config.run.judge
+    if judge.model:
+        source = ModelSource(judge.model, judge.url, judge.key_env)
+        if source.url is None and source.run() is None:
+            require_model(source.name)
     if config.run.metric:
         measures_for(config, some_cases(data, 100), config.run.metric, None, notify)
