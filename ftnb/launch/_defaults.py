@@ -70,7 +70,7 @@ def _epochs(kind: AnswerKind, rows: int, steps_per_epoch: int) -> tuple[int, str
     if steps >= kind.enough_steps:
         why = f"the fewest that give {kind.enough_steps} steps or more, for {kind.name}"
     else:
-        why = f"more passes over {counted(rows, 'row')} with {kind.name} would teach them by heart"
+        why = f"more passes over {counted(rows, 'row')} with {kind.name} could teach them by heart"
     return epochs, f"{counted(steps, 'step')}: {why}"
 
 # %% ../../nbs/launch/05_defaults.ipynb #a3c32f1b
